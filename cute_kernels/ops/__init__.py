@@ -1,0 +1,1 @@
+"""The public functions: each checks its arguments, registers its torch op and calls kernels/."""

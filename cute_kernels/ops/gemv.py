@@ -1,0 +1,152 @@
+"""`gemv`: an NVFP4 matrix times an NVFP4 vector."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.gemv_nvfp4 import launch, reference
+from ..kernels.gemv_nvfp4.config import KernelConfig
+from ..kernels.gemv_nvfp4.operands import (
+    BATCH_FIRST,
+    SINGLE,
+    batch_first,
+    check_operands,
+    result_batch_first,
+    result_layout,
+)
+from ..runtime import ops
+from ..runtime.arguments import check_dtype, check_dtype_choice, check_one_device, check_out
+from ..runtime.family import config_from_ints, config_to_ints
+from ..runtime.selection import check_config_type
+from . import explain
+
+_Options = tuple[torch.dtype | None, KernelConfig | None]
+
+
+def gemv(
+    a: Tensor,
+    b: Tensor,
+    sfa: Tensor,
+    sfb: Tensor,
+    *,
+    alpha: float | Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    config: KernelConfig | None = None,
+) -> Tensor:
+    """`alpha * (a * sfa) @ (b * sfb)`, for e2m1 values packed two to a byte with an e4m3 scale per 16.
+
+    form           a            b            sfa           sfb           result
+    single         (M, K/2)     (K/2,)       (M, K/16)     (K/16,)       (M,)
+    batch first    (L, M, K/2)  (L, K/2)     (L, M, K/16)  (L, K/16)     (L, M)
+    CUTLASS order  (M, K/2, L)  (n, K/2, L)  (M, K/16, L)  (n, K/16, L)  (M, 1, L)
+
+    In CUTLASS order `n` is 1, or 128 with padding, and either scale tensor may be cuBLAS-swizzled.
+    `alpha` is a number, or an fp32 tensor of one value or one per batch. The result is fp16, bf16 or
+    fp32: `out_dtype`, else the dtype of `out`, else fp16.
+    """
+    alphas, factor = (None, 1.0) if alpha is None else _split_alpha(alpha)
+    if not ops.needs_dispatcher(a, b, sfa, sfb, alphas, out):
+        return _run((a, b, sfa, sfb, alphas), out, (out_dtype, config), factor)
+    dtype = _check(a, b, sfa, sfb, alphas, out, (out_dtype, config))
+    ints = None if config is None else config_to_ints(config)
+    if out is None:
+        result: Tensor = _gemv_op(a, b, sfa, sfb, alphas, factor, dtype, ints)
+        return result
+    ops.check_no_gradient("gemv", a, b, sfa, sfb, alphas, out)
+    _gemv_out_op(a, b, sfa, sfb, alphas, factor, out, ints)
+    return out
+
+
+def _split_alpha(alpha: object) -> tuple[Tensor | None, float]:
+    if isinstance(alpha, Tensor):
+        return alpha, 1.0
+    if isinstance(alpha, (float, int, numbers.Real)):
+        return None, float(alpha)
+    raise TypeError(f"alpha must be a number or a tensor of torch.float32, got {type(alpha).__name__}")
+
+
+def _check(
+    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, out: Tensor | None, options: _Options
+) -> torch.dtype:
+    """Returns the result's dtype."""
+    out_dtype, config = options
+    check_operands(a, b, sfa, sfb)
+    check_config_type(launch.FAMILY, config)
+    shape = result_layout(a, b)[0]
+    if alphas is not None:
+        check_dtype("alpha", alphas, [torch.float32])
+        batch = 1 if b.dim() == SINGLE else shape[0 if b.dim() == BATCH_FIRST else -1]
+        if alphas.numel() != 1 and not (alphas.numel() == batch and batch in alphas.shape):
+            raise ValueError(f"alpha must hold 1 value or L = {batch}, got shape {tuple(alphas.shape)}")
+    if out_dtype is not None:
+        check_dtype_choice("out_dtype", out_dtype, launch.OUT_TYPES)
+    if out is not None:
+        check_out(out, shape, launch.OUT_TYPES if out_dtype is None else [out_dtype])
+    check_one_device(a=a, b=b, sfa=sfa, sfb=sfb, alpha=alphas, out=out)
+    return out.dtype if out is not None else out_dtype or torch.float16
+
+
+def _fill_by_reference(
+    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, factor: float, out: Tensor
+) -> None:
+    result = reference.gemv(batch_first(a, b, sfa, sfb)) * factor
+    result_batch_first(out).copy_(result if alphas is None else result * alphas.reshape(-1, 1))
+
+
+def _fill_empty_sum(*args: Any) -> None:
+    args[-1].zero_()
+
+
+def _prepare(
+    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, out: Tensor | None, options: _Options
+) -> ops.Prepared:
+    dtype = _check(a, b, sfa, sfb, alphas, out, options)
+    shape, strides = result_layout(a, b)
+    if a.numel() == 0 or a.is_meta:
+        return ops.Prepared(shape, strides, dtype, _fill_empty_sum)
+    if not a.is_cuda:
+        return ops.Prepared(shape, strides, dtype, _fill_by_reference)
+    if out is None:
+        out = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return ops.Prepared(shape, strides, dtype, launch.Plan(batch_first(a, b, sfa, sfb), alphas, out, options[1]))
+
+
+_run: ops.Runner[_Options] = ops.Runner(_prepare)
+
+
+def _describe(
+    a: Tensor,
+    b: Tensor,
+    sfa: Tensor,
+    sfb: Tensor,
+    *,
+    alpha: float | Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> explain.Request:
+    _check(a, b, sfa, sfb, None if alpha is None else _split_alpha(alpha)[0], out, (out_dtype, None))
+    return explain.Request(launch.FAMILY, launch.problem_of(batch_first(a, b, sfa, sfb)), a.device)
+
+
+def _run_op(*args: Any) -> Tensor:
+    factor, dtype, ints = args[5:]
+    return _run(args[:5], None, (dtype, config_from_ints(KernelConfig, ints)), factor)
+
+
+def _run_out_op(*args: Any) -> None:
+    factor, out, ints = args[5:]
+    _run(args[:5], out, (None, config_from_ints(KernelConfig, ints)), factor)
+
+
+def _fake(a: Tensor, b: Tensor, *args: Any) -> Tensor:
+    return a.new_empty_strided(*result_layout(a, b), dtype=args[-2])
+
+
+_INPUTS = "Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor? alphas, float alpha"
+_gemv_op = ops.define(f"gemv({_INPUTS}, ScalarType out_dtype, int[]? config) -> Tensor", _run_op, _fake)
+_gemv_out_op = ops.define(f"gemv_out({_INPUTS}, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None)
+ops.refuse_backward(_gemv_op, "gemv")
+explain.register(gemv, _describe)

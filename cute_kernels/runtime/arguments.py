@@ -1,0 +1,68 @@
+"""Argument checks and layout tests that every op needs."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+
+def _either(options: Collection[object]) -> str:
+    return " or ".join(str(option) for option in options)
+
+
+def check_dtype(name: str, tensor: object, dtypes: Collection[torch.dtype]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor of {_either(dtypes)}, got {type(tensor).__name__}")
+    check_dtype_choice(f"{name}'s dtype", tensor.dtype, dtypes)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def check_dtype_choice(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in dtypes:
+        raise TypeError(f"{name} must be {_either(dtypes)}, got {dtype!r}")
+
+
+def check_shape(name: str, tensor: Tensor, *shapes: Sequence[int]) -> None:
+    shape = tuple(tensor.shape)
+    if not any(len(shape) == len(wanted) and shape == tuple(wanted) for wanted in shapes):
+        raise ValueError(f"{name} must have shape {_either([tuple(s) for s in shapes])}, got {shape}")
+
+
+def check_one_device(**tensors: Tensor | None) -> None:
+    (first_name, first), *others = ((name, t) for name, t in tensors.items() if t is not None)
+    if first.device.type not in ("cuda", "cpu", "meta"):
+        raise ValueError(f"{first_name} must be on a CUDA device or the CPU, got {first.device}")
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(f"{name} must be on {first.device}, as {first_name} is, got {tensor.device}")
+
+
+def check_out(out: Tensor, shape: Sequence[int], dtypes: Collection[torch.dtype]) -> None:
+    check_dtype("out", out, dtypes)
+    check_shape("out", out, shape)
+    if out.numel() and any(size > 1 and step == 0 for size, step in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError(f"out must give each element its own memory, got an expanded tensor: {out.stride()}")
+
+
+def is_dense(tensor: Tensor, dims: int) -> bool:
+    """Whether the last `dims` dimensions are contiguous."""
+    expected = 1
+    for size, stride in zip(tensor.shape[: -dims - 1 : -1], tensor.stride()[::-1], strict=False):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def is_aligned(tensor: Tensor, nbytes: int, dense_dims: int = 1) -> bool:
+    """Whether every slice along the last `dense_dims` dimensions starts on a multiple of `nbytes`."""
+    start = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+    outer = zip(tensor.shape[:-dense_dims], tensor.stride(), strict=False)
+    return start % nbytes == 0 and all(size == 1 or step * tensor.itemsize % nbytes == 0 for size, step in outer)
+
+
+def byte_span(tensor: Tensor) -> int:
+    """From the first byte to just past the last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0

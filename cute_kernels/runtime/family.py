@@ -1,0 +1,80 @@
+"""How an op describes its problems, configs and kernels to the runtime."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from .compiler import KernelSpec
+from .device import Device
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+ProblemT = TypeVar("ProblemT", bound="DataclassInstance")
+ConfigT = TypeVar("ConfigT", bound="DataclassInstance")
+RecordT = TypeVar("RecordT", bound="DataclassInstance")
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFamily(Generic[ProblemT, ConfigT]):
+    """Problems are frozen dataclasses of int, bool and str fields; configs, of int and bool fields."""
+
+    name: str
+    problem_type: type[ProblemT]
+    config_type: type[ConfigT]
+    shipped_tables: Path
+    # The problem whose table entry serves this one.
+    bucket: Callable[[ProblemT], ProblemT]
+    # Raises ValueError for a config that can't run the problem on the device.
+    check: Callable[[ConfigT, ProblemT, Device], None]
+    heuristic: Callable[[ProblemT, Device], ConfigT]
+    candidates: Callable[[ProblemT, Device], Sequence[ConfigT]]
+    kernels: Callable[[ProblemT, ConfigT], Sequence[KernelSpec]]
+
+
+def power_of_two_at_least(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """(multiplier, shift) such that `n * multiplier >> shift` is `n // divisor` for every n below 2**31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return ceil_div(1 << shift, divisor), shift
+
+
+def check_field_types(record: "DataclassInstance") -> None:
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        if type(value) is not field.type:
+            raise ValueError(f"{field.name} must be of type {getattr(field.type, '__name__', '')}, got {value!r}")
+
+
+def from_fields(record_type: type[RecordT], values: Mapping[str, Any]) -> RecordT:
+    """A problem or config from stored values. Fields with a default may be left out."""
+    fields = dataclasses.fields(record_type)
+    names = [field.name for field in fields]
+    if unknown := [name for name in values if name not in names]:
+        raise ValueError(f"unknown field {unknown[0]!r}; the fields are {', '.join(names)}")
+    if missing := [f.name for f in fields if f.name not in values and f.default is dataclasses.MISSING]:
+        raise ValueError(f"field {missing[0]!r} is missing")
+    record = record_type(**values)
+    check_field_types(record)
+    return record
+
+
+def config_to_ints(config: Any) -> list[int]:
+    """The form in which a config crosses a torch.library op."""
+    return [int(getattr(config, name)) for name in config.__dataclass_fields__]
+
+
+def config_from_ints(config_type: type[ConfigT], values: Sequence[int] | None) -> ConfigT | None:
+    if values is None:
+        return None
+    fields = dataclasses.fields(config_type)
+    return config_type(*(bool(v) if f.type is bool else int(v) for f, v in zip(fields, values, strict=True)))

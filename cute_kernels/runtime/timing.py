@@ -1,0 +1,66 @@
+"""The timing method behind the tuner and every published figure. docs/benchmarks.md explains it."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Launch = Callable[[], object]
+
+_MIN_LAUNCHES = 40
+
+
+def copies_to_evict_l2(nbytes: int) -> int:
+    """How many input sets of this size make a cycle five times as large as L2."""
+    l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return min(256, max(2, math.ceil(5 * l2_bytes / max(nbytes, 1))))
+
+
+class GraphTimer:
+    """A CUDA graph that cycles through `launches`, each of which works on its own inputs."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        cycle = list(launches) * math.ceil(_MIN_LAUNCHES / len(launches))
+        self._launches = launches  # They own the memory that the graph reads.
+        self._graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            launches[0]()
+            stream.synchronize()
+            # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing.
+            self._graph.capture_begin()
+            try:
+                # While its result lives, each launch has its own output memory too.
+                self._results = [launch() for launch in cycle]
+            finally:
+                self._graph.capture_end()
+
+    def sample_us(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._graph.replay()  # Keeps the GPU busy while the timed replay is queued.
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / len(self._results)
+
+
+def graph_us(launches: Sequence[Launch], samples: int = 9) -> float:
+    """Median GPU microseconds per launch."""
+    timer = GraphTimer(launches)
+    return statistics.median(timer.sample_us() for _ in range(samples))
+
+
+def host_us(launch: Launch, calls: int = 500) -> float:
+    """Median host microseconds per eager call, for a kernel that is shorter than its launch."""
+    samples = []
+    for _ in range(7):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            launch()
+        samples.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(samples)

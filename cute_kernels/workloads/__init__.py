@@ -1,0 +1,6 @@
+"""Each op's cases, which the demo, the tuner, the benchmarks and the tests share."""
+
+from .base import Case
+from .gemv import GemvCase
+
+CASES: dict[str, type[Case]] = {"gemv": GemvCase}

@@ -1,0 +1,1 @@
+"""A kernel that only moves bytes: the yardstick for the others."""

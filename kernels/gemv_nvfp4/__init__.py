@@ -1,0 +1,1 @@
+"""Products with NVFP4 matrices."""

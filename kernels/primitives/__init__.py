@@ -1,0 +1,1 @@
+"""Device-side pieces that ops share. Importing these modules imports the DSL."""

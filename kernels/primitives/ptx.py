@@ -1,0 +1,77 @@
+"""Inline PTX on DSL values."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from cutlass import Float32, Int32, Int64, Uint32
+from cutlass._mlir.dialects import llvm
+
+GeometryT = TypeVar("GeometryT", bound=NamedTuple)
+
+_CONSTRAINTS = {Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
+
+
+def asm_many(code: str, results: Sequence[Any], *operands: Any, volatile: bool = False) -> list[Any]:
+    """`$0`, `$1`, ... name the results and then the operands. A Python int is passed as a Uint32.
+
+    Whatever touches memory must be `volatile`, which keeps it in order with barriers and other accesses.
+    """
+    values = [Uint32(value) if isinstance(value, int) else value for value in operands]
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in results] + [_CONSTRAINTS[type(v)] for v in values]
+    types = [kind.mlir_type for kind in results]
+    packed = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),
+        [value.ir_value() for value in values],
+        code,
+        ",".join(constraints + ["~{memory}"] * volatile),
+        has_side_effects=volatile,
+    )
+    if len(results) == 1:
+        return [results[0](packed)]
+    return [kind(llvm.extractvalue(kind.mlir_type, packed, [i])) for i, kind in enumerate(results)]
+
+
+def asm(code: str, result: Any, *operands: Any) -> Any:
+    """A pure instruction with one result."""
+    return asm_many(code, [result], *operands)[0]
+
+
+def registers(first: int, count: int) -> str:
+    """ "{$1, $2}" for (1, 2)."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def permute_bytes(low: Uint32 | int, high: Uint32 | int, selector: Uint32 | int) -> Uint32:
+    """Each of the selector's four low nibbles picks one of eight bytes; with 8 added, that byte's sign."""
+    return asm("prmt.b32 $0, $1, $2, $3;", Uint32, low, high, selector)
+
+
+def in_register(constant: int) -> Uint32:
+    """A constant that the assembler can't see through.
+
+    An instruction takes one immediate. A second known constant is loaded anew before every use.
+    """
+    masks = "mov.u32 a, %lanemask_eq; mov.u32 b, %lanemask_lt;"
+    return asm(f"{{ .reg .b32 a, b; {masks} and.b32 a, a, b; or.b32 $0, a, {constant}; }}", Uint32)
+
+
+def as_float(bits: Uint32) -> Float32:
+    return asm("mov.b32 $0, $1;", Float32, bits)
+
+
+def as_bits(value: Float32) -> Uint32:
+    return asm("mov.b32 $0, $1;", Uint32, value)
+
+
+def minimum(a: Uint32, b: Uint32 | int) -> Uint32:
+    return asm("min.u32 $0, $1, $2;", Uint32, a, b)
+
+
+def divide(dividend: Uint32, multiplier: Int64, shift: Int64) -> Uint32:
+    """By the divisor that the host gave to `reciprocal`."""
+    return Uint32((Int64(dividend) * Int64(Uint32(multiplier))) >> shift)
+
+
+def example_geometry(geometry_type: type[GeometryT]) -> GeometryT:
+    """What a builder returns for its geometry argument: every field is a run-time Int64."""
+    return geometry_type._make(Int64(0) for _ in geometry_type._fields)

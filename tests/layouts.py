@@ -1,0 +1,37 @@
+"""The same values, laid out in memory in other ways."""
+
+import torch
+
+# A NaN as an e4m3 scale and, repeated, as any wider float.
+POISON = 0xFF
+
+
+def poisoned(shape, dtype, device):
+    return torch.full((*shape, dtype.itemsize), POISON, dtype=torch.uint8, device=device).view(dtype)[..., 0]
+
+
+def embedded(tensor, offset=0, gap=0, step=1):
+    """A view that starts `offset` elements into poison, has `gap` more after each row, and takes each `step`th."""
+    strides, size = [], step
+    for extent in reversed(tensor.shape):
+        strides.insert(0, size)
+        size = size * extent + gap
+    storage = poisoned([offset + size], tensor.dtype, tensor.device)
+    return storage.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+def swizzled(scales):
+    """(L, rows, K/16) bytes in cuBLAS's layout, with poison as padding."""
+    batch, rows, blocks = scales.shape
+    stored = poisoned((batch, -(-rows // 128), -(-blocks // 4), 32, 4, 4), torch.uint8, scales.device)
+    view = stored.permute(3, 4, 1, 5, 2, 0)
+    i, j = torch.arange(rows)[:, None], torch.arange(blocks)
+    view[i % 32, i % 128 // 32, i // 128, j % 4, j // 4] = scales.permute(1, 2, 0)
+    return view
+
+
+def padded_vector(vector):
+    """(L, n) as (128, n, L), with poison in rows 1 to 127."""
+    rows = poisoned((vector.shape[0], 128, vector.shape[1]), torch.uint8, vector.device)
+    rows[:, 0] = vector
+    return rows.permute(1, 2, 0)
