@@ -19,7 +19,10 @@ RecordT = TypeVar("RecordT", bound="DataclassInstance")
 
 @dataclass(frozen=True, eq=False)
 class KernelFamily(Generic[ProblemT, ConfigT]):
-    """Problems are frozen dataclasses of int, bool and str fields; configs, of int and bool fields."""
+    """Problems are frozen dataclasses of int, bool and str fields; configs, of int and bool fields.
+
+    Both raise ValueError when constructed with values that are illegal on their own.
+    """
 
     name: str
     problem_type: type[ProblemT]
@@ -49,10 +52,10 @@ def reciprocal(divisor: int) -> tuple[int, int]:
 
 
 def check_field_types(record: "DataclassInstance") -> None:
-    for field in dataclasses.fields(record):
-        value = getattr(record, field.name)
-        if type(value) is not field.type:
-            raise ValueError(f"{field.name} must be of type {getattr(field.type, '__name__', '')}, got {value!r}")
+    for name, kind in type(record).__annotations__.items():
+        value = getattr(record, name)
+        if type(value) is not kind:
+            raise ValueError(f"{name} must be of type {kind.__name__}, got {value!r}")
 
 
 def from_fields(record_type: type[RecordT], values: Mapping[str, Any]) -> RecordT:
@@ -63,9 +66,7 @@ def from_fields(record_type: type[RecordT], values: Mapping[str, Any]) -> Record
         raise ValueError(f"unknown field {unknown[0]!r}; the fields are {', '.join(names)}")
     if missing := [f.name for f in fields if f.name not in values and f.default is dataclasses.MISSING]:
         raise ValueError(f"field {missing[0]!r} is missing")
-    record = record_type(**values)
-    check_field_types(record)
-    return record
+    return record_type(**values)
 
 
 def config_to_ints(config: Any) -> list[int]:

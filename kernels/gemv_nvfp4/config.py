@@ -23,6 +23,7 @@ class Problem:
     aligned: bool
 
     def __post_init__(self) -> None:
+        check_field_types(self)
         if self.k % BLOCK or (self.aligned and self.k % (2 * BLOCK)):
             raise ValueError(f"k must be a multiple of {BLOCK}, and of {2 * BLOCK} if aligned, got {self.k}")
         # The kernel counts rows and chunks in 32 bits.
