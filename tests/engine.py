@@ -3,7 +3,14 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
+
+
+def require_free_memory(gib):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gib * 2**30:
+        pytest.skip(f"needs {gib} GiB of free GPU memory")
 
 
 def launched_kernels(call, tmp_path):

@@ -1,9 +1,19 @@
 """The same values, laid out in memory in other ways."""
 
 import torch
+from hypothesis import strategies as st
 
 # A NaN as an e4m3 scale and, repeated, as any wider float.
 POISON = 0xFF
+
+# Arguments for `embedded`.
+views = st.fixed_dictionaries(
+    {
+        "offset": st.sampled_from([0, 0, 1, 2, 8, 16]),
+        "gap": st.sampled_from([0, 0, 1, 8, 16]),
+        "step": st.sampled_from([1, 1, 1, 2]),
+    }
+)
 
 
 def poisoned(shape, dtype, device):
@@ -18,6 +28,13 @@ def embedded(tensor, offset=0, gap=0, step=1):
         size = size * extent + gap
     storage = poisoned([offset + size], tensor.dtype, tensor.device)
     return storage.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+def assert_only_wrote(view):
+    """The poison around an `embedded` view is intact."""
+    bits = {2: torch.int16, 4: torch.int32}[view.itemsize]
+    everything = torch.empty(0, dtype=bits, device=view.device).set_(view.untyped_storage())
+    assert (everything != -1).sum() == view.numel()
 
 
 def swizzled(scales):

@@ -17,6 +17,8 @@ from ..kernels.gemv_nvfp4.operands import (
     result_layout,
 )
 from ..runtime import ops
+from ..runtime.arguments import is_void
+from ..runtime.runner import Prepared, Runner
 from ..runtime.arguments import check_dtype, check_dtype_choice, check_one_device, check_out
 from ..runtime.family import config_from_ints, config_to_ints
 from ..runtime.selection import check_config_type
@@ -48,13 +50,13 @@ def gemv(
     fp32: `out_dtype`, else the dtype of `out`, else fp16.
     """
     alphas, factor = (None, 1.0) if alpha is None else _split_alpha(alpha)
-    if not ops.needs_dispatcher(a, b, sfa, sfb, alphas, out):
-        return _run((a, b, sfa, sfb, alphas), out, (out_dtype, config), factor)
+    result: Tensor | None = _run.shortcut((a, b, sfa, sfb, alphas), out, (out_dtype, config), (factor,))
+    if result is not None:
+        return result
     dtype = _check(a, b, sfa, sfb, alphas, out, (out_dtype, config))
     ints = None if config is None else config_to_ints(config)
     if out is None:
-        result: Tensor = _gemv_op(a, b, sfa, sfb, alphas, factor, dtype, ints)
-        return result
+        return _gemv_op(a, b, sfa, sfb, alphas, factor, dtype, ints)
     ops.check_no_gradient("gemv", a, b, sfa, sfb, alphas, out)
     _gemv_out_op(a, b, sfa, sfb, alphas, factor, out, ints)
     return out
@@ -90,31 +92,31 @@ def _check(
 
 
 def _fill_by_reference(
-    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, factor: float, out: Tensor
+    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, out: Tensor, factor: float
 ) -> None:
     result = reference.gemv(batch_first(a, b, sfa, sfb)) * factor
     result_batch_first(out).copy_(result if alphas is None else result * alphas.reshape(-1, 1))
 
 
 def _fill_empty_sum(*args: Any) -> None:
-    args[-1].zero_()
+    args[-2].zero_()
 
 
 def _prepare(
     a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, out: Tensor | None, options: _Options
-) -> ops.Prepared:
+) -> Prepared:
     dtype = _check(a, b, sfa, sfb, alphas, out, options)
     shape, strides = result_layout(a, b)
-    if a.numel() == 0 or a.is_meta:
-        return ops.Prepared(shape, strides, dtype, _fill_empty_sum)
+    if is_void(a):
+        return Prepared(shape, strides, dtype, _fill_empty_sum)
     if not a.is_cuda:
-        return ops.Prepared(shape, strides, dtype, _fill_by_reference)
+        return Prepared(shape, strides, dtype, _fill_by_reference)
     if out is None:
         out = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return ops.Prepared(shape, strides, dtype, launch.Plan(batch_first(a, b, sfa, sfb), alphas, out, options[1]))
+    return Prepared(shape, strides, dtype, launch.plan(batch_first(a, b, sfa, sfb), alphas, out, options[1]))
 
 
-_run: ops.Runner[_Options] = ops.Runner(_prepare)
+_run: Runner[_Options] = Runner(_prepare)
 
 
 def _describe(

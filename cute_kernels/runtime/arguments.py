@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+
 
 def _either(options: Collection[object]) -> str:
     return " or ".join(str(option) for option in options)
@@ -55,14 +57,58 @@ def is_dense(tensor: Tensor, dims: int) -> bool:
     return True
 
 
+def _address(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+
+
 def is_aligned(tensor: Tensor, nbytes: int, dense_dims: int = 1) -> bool:
     """Whether every slice along the last `dense_dims` dimensions starts on a multiple of `nbytes`."""
-    start = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
     outer = zip(tensor.shape[:-dense_dims], tensor.stride(), strict=False)
-    return start % nbytes == 0 and all(size == 1 or step * tensor.itemsize % nbytes == 0 for size, step in outer)
+    return _address(tensor) % nbytes == 0 and all(size == 1 or step * tensor.itemsize % nbytes == 0 for size, step in outer)
 
 
 def byte_span(tensor: Tensor) -> int:
     """From the first byte to just past the last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def viewed(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
+    """None if only a copy could have this shape."""
+    try:
+        return tensor.view(shape)
+    except RuntimeError:
+        return None
+
+
+class Input:
+    """How a kernel that needs dense, aligned rows reads an argument: in place, or else from a copy."""
+
+    def __init__(
+        self, tensor: Tensor, shape: Sequence[int], alignment: int, dense_dims: int = 1, short_dim: int | None = None
+    ) -> None:
+        """The kernel sees `tensor` with `shape`, and holds the stride of `short_dim` in 32 bits."""
+        view = viewed(tensor, shape)
+        self.copied = not (
+            view is not None
+            and is_dense(view, dense_dims)
+            and is_aligned(view, alignment, dense_dims)
+            and (short_dim is None or shape[short_dim] == 1 or view.stride(short_dim) * view.itemsize < 2**32)
+        )
+        # The strides and alignment that the kernel will see. It holds no memory, so a plan may keep it.
+        self.layout = torch.empty(shape, dtype=tensor.dtype, device="meta")
+        if view is not None and not self.copied:
+            offset = _address(view) % 16 // view.itemsize
+            storage = self.layout.new_empty(offset + byte_span(view) // view.itemsize)
+            self.layout = storage.as_strided(shape, view.stride(), offset)
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        if not self.copied:
+            return tensor
+        # torch can't copy packed fp4 as such.
+        return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).clone(memory_format=torch.contiguous_format)
+
+
+def is_void(tensor: Tensor) -> bool:
+    """Whether there are no values to read."""
+    return tensor.is_meta or tensor.numel() == 0

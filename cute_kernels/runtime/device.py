@@ -11,14 +11,12 @@ class Device:
     model: str
     arch: str
     sm_count: int
+    # The most shared memory that a block can have.
+    shared_bytes: int
 
     def __post_init__(self) -> None:
         if capability(self.arch) < 80:
             raise ValueError(f"cute_kernels needs a GPU of sm_80 or newer, but {self.model} is {self.arch}")
-
-    @property
-    def has_dependent_launch(self) -> bool:
-        return capability(self.arch) >= 90
 
 
 def capability(arch: str) -> int:
@@ -30,12 +28,12 @@ def capability(arch: str) -> int:
 TYPICAL_DEVICES = {
     device.arch: device
     for device in (
-        Device("NVIDIA A100-SXM4-80GB", "sm_80", 108),
-        Device("NVIDIA A10", "sm_86", 72),
-        Device("NVIDIA L40S", "sm_89", 142),
-        Device("NVIDIA H100 80GB HBM3", "sm_90a", 132),
-        Device("NVIDIA B200", "sm_100a", 148),
-        Device("NVIDIA GeForce RTX 5090", "sm_120a", 170),
+        Device("NVIDIA A100-SXM4-80GB", "sm_80", 108, 163 * 1024),
+        Device("NVIDIA A10", "sm_86", 72, 99 * 1024),
+        Device("NVIDIA L40S", "sm_89", 142, 99 * 1024),
+        Device("NVIDIA H100 80GB HBM3", "sm_90a", 132, 227 * 1024),
+        Device("NVIDIA B200", "sm_100a", 148, 227 * 1024),
+        Device("NVIDIA GeForce RTX 5090", "sm_120a", 170, 99 * 1024),
     )
 }
 
@@ -50,4 +48,4 @@ def typical_device(arch: str) -> Device:
 def cuda_device(index: int) -> Device:
     facts = torch.cuda.get_device_properties(index)
     arch = f"sm_{facts.major}{facts.minor}{'a' if facts.major >= 9 else ''}"
-    return Device(facts.name, arch, facts.multi_processor_count)
+    return Device(facts.name, arch, facts.multi_processor_count, facts.shared_memory_per_block_optin)

@@ -1,40 +1,17 @@
-"""The warm path of an eager call: one look-up, one launch.
+"""Launches a compiled kernel on a device's current stream.
 
 Kernels take raw addresses and a packed record of sizes and strides. That spares each call the dtype
 views and permutes that typed tensor arguments would need, which cost more than the launch itself.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from .cache import load_kernel
 from .compiler import KernelSpec
 from .device import cuda_device
-
-PlanT = TypeVar("PlanT")
-
-_MAX_PLANS = 8192
-_plan_caches: list[dict[Hashable, Any]] = []
-
-
-class PlanCache(dict[Hashable, PlanT]):
-    """What an op worked out for a call signature: shapes, strides, dtypes and alignment, never addresses."""
-
-    def __init__(self) -> None:
-        _plan_caches.append(self)
-
-    def remember(self, signature: Hashable, plan: PlanT) -> PlanT:
-        if len(self) >= _MAX_PLANS:
-            self.clear()
-        self[signature] = plan
-        return plan
-
-
-def forget_plans() -> None:
-    for cache in _plan_caches:
-        cache.clear()
 
 
 class Launcher:
@@ -55,3 +32,7 @@ class Launcher:
         else:
             with torch.cuda.device(self._index):
                 self._kernel(*args, self._geometry, stream)
+
+
+def addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

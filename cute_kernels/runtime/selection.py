@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal
 
-from . import launch, tables
+from . import runner, tables
 from .device import Device
 from .family import ConfigT, KernelFamily, ProblemT
 
@@ -58,7 +58,7 @@ def _current_tables(family: KernelFamily[Any, Any], device: Device) -> list[_Tab
     if known is None or known[0] != version:
         found = [(path, tables.read_table(path, family, device)) for path, stamp in version if stamp]
         if known is not None:
-            launch.forget_plans()  # Or `explain` would name a config that warm calls don't use.
+            runner.forget_plans()  # Or `explain` would name a config that warm calls don't use.
         known = _read[family, device] = (version, found)
     return known[1]
 

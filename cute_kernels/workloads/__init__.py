@@ -2,5 +2,6 @@
 
 from .base import Case
 from .gemv import GemvCase
+from .linear import LinearCase
 
-CASES: dict[str, type[Case]] = {"gemv": GemvCase}
+CASES: dict[str, type[Case]] = {"gemv": GemvCase, "linear": LinearCase}

@@ -29,8 +29,8 @@ class Problem:
         # The kernel counts rows and chunks in 32 bits.
         if self.slots * self.batch >= 2**31:
             raise ValueError(f"M * L must be below 2**31, padding included, got M = {self.m} and L = {self.batch}")
-        if self.k >= 2**34:
-            raise ValueError(f"K must be below 2**34, got {self.k}")
+        if self.k >= 2**29:
+            raise ValueError(f"K must be below 2**29, got {self.k}")
 
     @property
     def slots(self) -> int:
@@ -55,9 +55,10 @@ class KernelConfig:
     # Loads per row that a thread issues before it uses the first.
     unroll: int = 1
     block_threads: int = 128
-    pdl: bool = True
-    lead_kib: int = 0
-    opening_blocks: int = 132
+    # From sm_90 on: how much of the matrix to fetch into L2 while the kernel before is still running,
+    prefetch_kib: int = 0
+    # and whether the next kernel may start as soon as all blocks have, rather than when they have ended.
+    release: bool = True
     mode: int = 0
 
     def __post_init__(self) -> None:
@@ -67,6 +68,8 @@ class KernelConfig:
             raise ValueError(f"rows must be 1, 2, 4 or 8, got {self.rows}")
         if not 1 <= self.unroll <= 8:
             raise ValueError(f"unroll must be from 1 to 8, got {self.unroll}")
+        if self.prefetch_kib < 0:
+            raise ValueError(f"prefetch_kib must not be negative, got {self.prefetch_kib}")
         if team < self.rows or (WARP % team and team % WARP):
             raise ValueError(
                 f"threads_per_row must divide {WARP} or be a multiple of it, and be at least rows = {self.rows}, "

@@ -11,7 +11,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int64, Uint32, cute, select_
 
-from ..primitives import floats, memory, nvfp4
+from ..primitives import floats, memory, nvfp4, overlap
 from ..primitives.ptx import as_bits, as_float, asm, divide, example_geometry, minimum
 from ..primitives.reduce import scatter_sums
 from .config import TILE_BLOCKS, TILE_ROWS, WARP, KernelConfig
@@ -26,8 +26,8 @@ class Addresses(NamedTuple):
     b: Int64
     sfa: Int64
     sfb: Int64
-    out: Int64
     alpha: Int64  # 0 if alpha isn't a tensor.
+    out: Int64
 
 
 class Team(NamedTuple):
@@ -111,17 +111,16 @@ class Gemv:
             team.sfb_group,
         )
 
-    def prefetch_shares(self, at: Addresses, geometry: Geometry, first: Uint32, count: Uint32 | int) -> None:
-        for base, size, share in (
-            (at.a, geometry.a_bytes, Uint32(geometry.a_share)),
-            (at.sfa, geometry.sfa_bytes, Uint32(geometry.sfa_share)),
-        ):
-            start = memory.advance(base, first, share)
-            memory.prefetch_range(start, cutlass.min(memory.advance(start, share, count), base + size))
+    def prefetch(self, at: Addresses, geometry: Geometry, block: Uint32) -> None:
+        """The first blocks to start ask L2 for the beginning of each operand, where the first rows are."""
+        for name in ("b", "sfb", "a", "sfa"):
+            base, share = getattr(at, name), getattr(geometry, f"{name}_share")
+            start = base + Int64(block) * share
+            memory.prefetch_range(start, cutlass.min(start + share, base + getattr(geometry, f"{name}_prefetch")))
 
     def load(self, team: Team, index: Uint32) -> Chunk:
         at = self.chunk_addresses(team, index)
-        a = [memory.load(row, self.chunk_bytes, streaming=True) for row in at.a]
+        a = [memory.load(row, self.chunk_bytes, streaming=self.config.mode & 1 == 0) for row in at.a]
         if self.swizzled:
             nbytes = TILE_BLOCKS * min(self.config.rows, 4)
             sfa = [word for tile in at.sfa for word in memory.load(tile, nbytes)]
@@ -142,7 +141,7 @@ class Gemv:
             scales = floats.unpack(floats.multiply(row_scales, vector_scales, "f16"), "f16")
             for i in range(self.chunk_blocks):
                 dot = block_dot(row[2 * i : 2 * i + 2], vector[4 * i : 4 * i + 4])
-                total = asm("fma.rn.f32 $0, $1, $2, $3;", Float32, dot, scales[i], total)
+                total = floats.fma(dot, scales[i], total)
             updated.append(total)
         return updated
 
@@ -155,11 +154,10 @@ class Gemv:
     def member_sums(self, team: Team, first: Uint32, chunks: Uint32) -> list[Float32]:
         size, unroll = self.config.threads_per_row, self.config.unroll
         sums = [Float32(0.0)] * self.config.rows
-        # Loads sit in a branch of their own so that all are in flight together. Next to their uses, the
-        # assembler saves registers by issuing each only when the one before has been consumed.
         start = Uint32(0)
         while start < chunks:
             step = self.load_step(team, start + first, chunks)
+            # Keeps all loads in flight together. The assembler would save registers by moving each to its use.
             cute.arch.sync_warp()
             if start + first < chunks:
                 for i in cutlass.range_constexpr(unroll):
@@ -197,34 +195,17 @@ class Gemv:
         team = self.locate(at, geometry, Int64(batch), slot)
         chunks = Uint32(geometry.chunks)
 
-        if cutlass.const_expr(config.pdl):
-            if cutlass.const_expr(config.mode & 1):
-                cute.arch.griddepcontrol_launch_dependents()
-            if block < Uint32(geometry.opening_blocks):
-                if cutlass.const_expr(config.mode & 16 == 0):
-                    if slot == 0:
-                        ahead = member
-                        while ahead < chunks:
-                            wanted = self.chunk_addresses(team, ahead)
-                            memory.prefetch_l2(wanted.b)
-                            memory.prefetch_l2(wanted.sfb)
-                            ahead += size
-                if thread == 0:
-                    shares = Uint32(geometry.opening_shares)
-                    self.prefetch_shares(at, geometry, block * shares, shares)
-            cute.arch.griddepcontrol_wait()
-            if cutlass.const_expr(config.mode & 3 == 0):
-                cute.arch.griddepcontrol_launch_dependents()
-            if cutlass.const_expr(config.mode & 4 == 0):
-                if thread == 0:
-                    self.prefetch_shares(at, geometry, block + Uint32(geometry.opening_blocks * geometry.opening_shares), 1)
+        if cutlass.const_expr(overlap.supported(self.arch)):
+            if (block < Uint32(geometry.prefetch_blocks)) & (thread == 0):
+                self.prefetch(at, geometry, block)
+        overlap.await_inputs(self.arch)
+        if geometry.release != 0:
+            overlap.release_next(self.arch)
 
         factor = Float32(1.0)
         if at.alpha != 0:
             factor = as_float(memory.load(at.alpha + Int64(batch) * geometry.alpha_batch, 4)[0])
         sums = self.member_sums(team, member, chunks)
-        if cutlass.const_expr(config.pdl and config.mode & 2):
-            cute.arch.griddepcontrol_launch_dependents()
         result = self.team_sums(sums, thread) * (factor * alpha)
 
         row = self.row_of(slot + member)
@@ -243,18 +224,18 @@ class Gemv:
         b: Int64,
         sfa: Int64,
         sfb: Int64,
-        out: Int64,
         alpha_address: Int64,
+        out: Int64,
         alpha: Float32,
         geometry: Geometry,
         stream: CUstream,
     ) -> None:
         config = self.config
-        self.gemv_nvfp4(Addresses(a, b, sfa, sfb, out, alpha_address), alpha, geometry).launch(
-            grid=[cute.ceil_div(geometry.teams, config.block_threads // config.threads_per_row)],
+        self.gemv_nvfp4(Addresses(a, b, sfa, sfb, alpha_address, out), alpha, geometry).launch(
+            grid=[geometry.blocks],
             block=[config.block_threads],
             stream=stream,
-            use_pdl=config.pdl,
+            use_pdl=overlap.supported(self.arch) and config.mode & 2 == 0,
         )
 
 

@@ -10,18 +10,23 @@ class Geometry(NamedTuple):
 
     m: int
     chunks: int
+    blocks: int
     teams: int
     teams_per_batch: int
     # `reciprocal(teams_per_batch)`.
     batch_multiplier: int
     batch_shift: int
-    # See `Gemv.await_inputs`. A size is 0 if the tensor has gaps.
-    a_bytes: int
+    # For each operand, how many bytes to prefetch and how many of them each of the first blocks asks for.
+    a_prefetch: int
     a_share: int
-    sfa_bytes: int
+    b_prefetch: int
+    b_share: int
+    sfa_prefetch: int
     sfa_share: int
-    opening_blocks: int
-    opening_shares: int
+    sfb_prefetch: int
+    sfb_share: int
+    prefetch_blocks: int
+    release: int
     a_batch: int
     a_row: int
     b_batch: int

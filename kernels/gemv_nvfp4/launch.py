@@ -1,15 +1,19 @@
 """From gemv's tensors to a launch."""
 
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import is_aligned, is_dense
+from ...runtime.arguments import Input, byte_span, is_aligned
 from ...runtime.compiler import KernelSpec
 from ...runtime.device import cuda_device
 from ...runtime.family import KernelFamily, ceil_div, reciprocal
-from ...runtime.launch import Launcher
+from ...runtime.launch import Launcher, addresses
 from ...runtime.selection import select
 from . import config as configs
 from . import selector
@@ -21,9 +25,8 @@ OUT_TYPES = {torch.float16: OUT_F16, torch.bfloat16: OUT_BF16, torch.float32: OU
 
 
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
-    import dataclasses
-    config = dataclasses.replace(config, lead_kib=0, opening_blocks=0)
-    return [KernelSpec("gemv_nvfp4.dp4a", (config, problem.swizzled, problem.aligned))]
+    compiled = dataclasses.replace(config, prefetch_kib=0, release=True)  # These are run-time values.
+    return [KernelSpec("gemv_nvfp4.dp4a", (compiled, problem.swizzled, problem.aligned))]
 
 
 FAMILY = KernelFamily(
@@ -39,86 +42,74 @@ FAMILY = KernelFamily(
 )
 
 
-def readable_in_place(operands: Operands) -> list[bool]:
+def _inputs(operands: Operands) -> list[Input]:
     a, b, sfa, sfb = operands
-    sfa_dense = is_dense(sfa, 4) and is_aligned(sfa, 16, 4) if operands.sfa_swizzled else is_dense(sfa, 1)
+    alignment, dense_dims = (16, 4) if operands.sfa_swizzled else (1, 1)
     return [
-        is_dense(a, 1) and is_aligned(a, 8) and a.stride(1) < 2**32,
-        is_dense(b, 1) and is_aligned(b, 8),
-        sfa_dense and sfa.stride(1) < 2**32,
-        is_dense(sfb, 1) and sfb.stride(1) < 2**32,
+        Input(a, a.shape, 8, short_dim=1),
+        Input(b, b.shape, 8),
+        Input(sfa, sfa.shape, alignment, dense_dims, short_dim=1),
+        Input(sfb, sfb.shape, 1, short_dim=1),
     ]
 
 
-def as_launched(operands: Operands) -> Operands:
-    """The layouts that the kernel will see: a meta tensor stands for each operand that must be copied."""
-    return Operands._make(
-        tensor if in_place else torch.empty(tensor.shape, dtype=torch.uint8, device="meta")
-        for tensor, in_place in zip(operands, readable_in_place(operands), strict=True)
-    )
-
-
 def problem_of(operands: Operands) -> Problem:
-    a, b, sfa, sfb = as_launched(operands)
+    a, b, sfa, sfb = (each.layout for each in _inputs(operands))
     batch, m, half_k = a.shape
     aligned = half_k % 16 == 0 and all(map(is_aligned, (a, b, sfa, sfb), (16, 16, 2, 2)))
     return Problem(m, 2 * half_k, batch, operands.sfa_swizzled, aligned)
 
 
-class Plan:
-    """A launch for every call whose arguments are laid out as these. No size may be 0."""
+def _prefetches(layouts: Sequence[Tensor], config: KernelConfig, blocks: int) -> list[int]:
+    """For each operand, how many bytes to prefetch and how many of them each of `blocks` asks for."""
+    a, _, sfa, _ = layouts
+    fraction = min(1.0, 1024 * config.prefetch_kib / (a.numel() + sfa.numel()))
+    sizes = []
+    for layout, is_vector in zip(layouts, (False, True, False, True), strict=True):
+        span = byte_span(layout)
+        mostly_gaps = span > 2 * layout.numel() + a.numel() // 8
+        # The first rows already need a whole vector.
+        size = 0 if mostly_gaps else math.ceil(span * max(fraction, is_vector / a.shape[0]))
+        sizes += [size, 128 * ceil_div(size, 128 * blocks)]
+    return sizes
 
-    def __init__(
-        self, operands: Operands, alpha: Tensor | None, out: Tensor, config: KernelConfig | None
-    ) -> None:
-        device = operands.a.device
-        problem = problem_of(operands)
-        config = select(FAMILY, problem, cuda_device(device.index), config).config
-        self._in_place = readable_in_place(operands)
-        self._copies = not all(self._in_place)
-        a, b, sfa, sfb = as_launched(operands)
-        out = result_batch_first(out)
-        teams_per_batch = ceil_div(problem.slots, config.rows)
-        multiplier, shift = reciprocal(teams_per_batch)
-        blocks = ceil_div(teams_per_batch * problem.batch, config.block_threads // config.threads_per_row)
-        a_bytes, sfa_bytes = (t.numel() if config.lead_kib and t.is_contiguous() else 0 for t in (a, sfa))
-        a_share, sfa_share = (128 * ceil_div(size, 128 * blocks) for size in (a_bytes, sfa_bytes))
-        lead_blocks = min(blocks, ceil_div(1024 * config.lead_kib, max(a_share + sfa_share, 1)))
-        opening_blocks = min(lead_blocks, config.opening_blocks)
-        geometry = Geometry(
-            m=problem.m,
-            chunks=problem.chunks,
-            teams=teams_per_batch * problem.batch,
-            teams_per_batch=teams_per_batch,
-            batch_multiplier=multiplier,
-            batch_shift=shift,
-            a_bytes=a_bytes,
-            a_share=a_share,
-            sfa_bytes=sfa_bytes,
-            sfa_share=sfa_share,
-            opening_blocks=opening_blocks,
-            opening_shares=ceil_div(lead_blocks, max(opening_blocks, 1)),
-            a_batch=a.stride(0),
-            a_row=a.stride(1),
-            b_batch=b.stride(0),
-            sfa_batch=sfa.stride(0),
-            sfa_row=sfa.stride(1),
-            sfb_batch=sfb.stride(0),
-            sfb_group=sfb.stride(1) if operands.sfb_swizzled else TILE_BLOCKS,
-            alpha_batch=0 if alpha is None or alpha.numel() == 1 else 4 * alpha.squeeze().stride(0),
-            out_batch=out.stride(0) * out.itemsize,
-            out_row=out.stride(1) * out.itemsize,
-            out_type=OUT_TYPES[out.dtype],
-        )
-        self._launch = Launcher(kernels(problem, config)[0], device, geometry)
 
-    def __call__(
-        self, a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, alpha: float, out: Tensor
-    ) -> None:
-        if self._copies:
-            a, b, sfa, sfb = (
-                tensor if in_place else tensor.clone(memory_format=torch.contiguous_format)
-                for tensor, in_place in zip(batch_first(a, b, sfa, sfb), self._in_place, strict=True)
-            )
-        alphas_at = 0 if alphas is None else alphas.data_ptr()
-        self._launch(a.data_ptr(), b.data_ptr(), sfa.data_ptr(), sfb.data_ptr(), out.data_ptr(), alphas_at, alpha)
+def plan(operands: Operands, alpha: Tensor | None, out: Tensor, config: KernelConfig | None) -> Callable[..., None]:
+    """The `Prepared.fill` for every call whose arguments are laid out as these. No size may be 0."""
+    problem, device = problem_of(operands), cuda_device(operands.a.device.index)
+    config = select(FAMILY, problem, device, config).config
+    inputs = _inputs(operands)
+    a, b, sfa, sfb = layouts = [each.layout for each in inputs]
+    out = result_batch_first(out)
+    teams_per_batch = ceil_div(problem.slots, config.rows)
+    blocks = ceil_div(teams_per_batch * problem.batch, config.block_threads // config.threads_per_row)
+    prefetch_blocks = min(blocks, device.sm_count)
+    geometry = Geometry(
+        problem.m,
+        problem.chunks,
+        blocks,
+        teams_per_batch * problem.batch,
+        teams_per_batch,
+        *reciprocal(teams_per_batch),
+        *_prefetches(layouts, config, prefetch_blocks),
+        prefetch_blocks=prefetch_blocks if config.prefetch_kib else 0,
+        release=config.release,
+        a_batch=a.stride(0),
+        a_row=a.stride(1),
+        b_batch=b.stride(0),
+        sfa_batch=sfa.stride(0),
+        sfa_row=sfa.stride(1),
+        sfb_batch=sfb.stride(0),
+        sfb_group=sfb.stride(1) if operands.sfb_swizzled else TILE_BLOCKS,
+        alpha_batch=0 if alpha is None or alpha.numel() == 1 else 4 * alpha.squeeze().stride(0),
+        out_batch=out.stride(0) * out.itemsize,
+        out_row=out.stride(1) * out.itemsize,
+        out_type=OUT_TYPES[out.dtype],
+    )
+    launch = Launcher(kernels(problem, config)[0], operands.a.device, geometry)
+
+    def from_copies(*args: Any) -> None:
+        held = list(map(Input.readable, inputs, batch_first(*args[:4])))
+        launch(*addresses(*held, *args[4:6]), args[6])
+
+    return from_copies if any(each.copied for each in inputs) else launch

@@ -1,8 +1,11 @@
-"""16-bit floats, two to a word with the first in the low half. `dtype` is PTX's "f16" or "bf16"."""
+"""Floats in words: one "f32", or two "f16" or "bf16" with the first in the low half."""
+
+import functools
+from collections.abc import Sequence
 
 from cutlass import Float32, Uint32
 
-from .ptx import as_float, asm, asm_many
+from .ptx import as_bits, as_float, asm, asm_many
 
 
 def pack(first: Float32, second: Float32, dtype: str) -> Uint32:
@@ -10,6 +13,8 @@ def pack(first: Float32, second: Float32, dtype: str) -> Uint32:
 
 
 def unpack(pair: Uint32, dtype: str) -> list[Float32]:
+    if dtype == "f32":
+        return [as_float(pair)]
     if dtype == "bf16":
         return [as_float(pair << 16), as_float(pair & Uint32(0xFFFF0000))]
     code = "{ .reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
@@ -24,3 +29,29 @@ def multiply(a: Uint32, b: Uint32 | int, dtype: str) -> Uint32:
 def power_of_two(exponent: int, dtype: str) -> int:
     """2**exponent in both halves."""
     return ((exponent + 127) << 7 if dtype == "bf16" else (exponent + 15) << 10) * 0x10001
+
+
+def spread(pair: Uint32) -> list[Uint32]:
+    """Each half in both halves of a word. The instruction that uses one does this for free."""
+    code = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; mov.b32 $0, {a, a}; mov.b32 $1, {b, b}; }"
+    return asm_many(code, [Uint32, Uint32], pair)
+
+
+def fma(a: Float32, b: Float32, c: Float32) -> Float32:
+    return asm("fma.rn.f32 $0, $1, $2, $3;", Float32, a, b, c)
+
+
+def divide(a: Float32, b: Float32) -> Float32:
+    """Correctly rounded."""
+    return asm("div.rn.f32 $0, $1, $2;", Float32, a, b)
+
+
+def largest_magnitude(words: Sequence[Uint32], dtype: str) -> Float32:
+    """NaN if any value is."""
+
+    def larger(a: Uint32, b: Uint32, dtype: str) -> Uint32:
+        kind = dtype if dtype == "f32" else f"{dtype}x2"
+        return asm(f"{{ .reg .b32 b; abs.{kind} b, $2; max.NaN.{kind} $0, $1, b; }}", Uint32, a, b)
+
+    largest = functools.reduce(lambda a, b: larger(a, b, dtype), words, Uint32(0))
+    return as_float(functools.reduce(lambda a, b: larger(a, b, "f32"), map(as_bits, unpack(largest, dtype))))

@@ -6,7 +6,7 @@ from cutlass import Boolean, Int64, Uint32
 
 from .ptx import asm, asm_many, registers
 
-_TYPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+ACCESS_TYPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
 
 def advance(address: Int64, count: Uint32, size: Uint32 | int) -> Int64:
@@ -22,7 +22,7 @@ def load(address: Int64, nbytes: int, *, streaming: bool = False, where: Boolean
     """
     words = max(nbytes // 4, 1)
     hint = ".L1::no_allocate" if streaming else ""
-    code = f"ld.global{hint}.{_TYPES[nbytes]} {registers(0, words)}, [${words}];"
+    code = f"ld.global{hint}.{ACCESS_TYPES[nbytes]} {registers(0, words)}, [${words}];"
     if where is None:
         return asm_many(code, [Uint32] * words, address, volatile=True)
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(words))
@@ -31,7 +31,7 @@ def load(address: Int64, nbytes: int, *, streaming: bool = False, where: Boolean
 
 
 def store(address: Int64, words: Sequence[Uint32], nbytes: int) -> None:
-    asm_many(f"st.global.{_TYPES[nbytes]} [$0], {registers(1, len(words))};", [], address, *words, volatile=True)
+    asm_many(f"st.global.{ACCESS_TYPES[nbytes]} [$0], {registers(1, len(words))};", [], address, *words, volatile=True)
 
 
 def prefetch_l2(address: Int64) -> None:

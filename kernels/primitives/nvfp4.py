@@ -1,10 +1,12 @@
 """Decoding NVFP4's e2m1 values and e4m3 scales on GPUs that have no FP4 instructions."""
 
+from collections.abc import Sequence
+
 from cutlass import Uint32
 
 from ...runtime.device import capability
 from . import floats
-from .ptx import asm, in_register, permute_bytes
+from .ptx import as_bits, asm, in_register, permute_bytes
 
 _BYTE_SIGNS = Uint32(0x80808080)
 
@@ -40,3 +42,44 @@ def e4m3_to_f16_pair(scales: Uint32, arch: str) -> Uint32:
     # Only NaN's magnitude, 0x7F, carries into the top exponent bit, and setting that makes it a NaN.
     nans = (magnitudes + 0x00800080) & 0x40004000
     return floats.multiply((spread & Uint32(0x80008000)) | magnitudes | nans, floats.power_of_two(8, "f16"), "f16")
+
+
+# `scaled_pairs` gives values that are too small by 2 to this power.
+PAIR_EXPONENT = {"bf16": 8, "f16": 7}
+
+
+def pair_scales(scales: Uint32, dtype: str, arch: str) -> list[Uint32]:
+    """The word's two low bytes, each as the `scale` of `scaled_pairs`."""
+    both = e4m3_to_f16_pair(scales, arch)
+    if dtype == "bf16":
+        both = permute_bytes(*map(as_bits, floats.unpack(both, "f16")), 0x7632)
+    # As much of the exponent bias as can be undone without overflowing 448.
+    bias = 126 if dtype == "bf16" else 14
+    return floats.spread(floats.multiply(both, floats.power_of_two(bias - PAIR_EXPONENT[dtype], dtype), dtype))
+
+
+def scaled_pairs(nibbles: Uint32, scale: Uint32, dtype: str) -> list[Uint32]:
+    """The eight values times their scale, exactly, as pairs of 16-bit floats: pair i has values i and i + 4.
+
+    A nibble's exponent and mantissa bits, put at the low end of a wider float's exponent, mean the same
+    value times 2**-126 (bf16) or 2**-14 (fp16). That holds for the subnormal 0.5 too.
+    """
+    if dtype == "bf16":
+        # The product makes two copies of each half's nibble, 6 bits apart: one with its sign at bit 15,
+        # and one with its other bits at 8 to 6.
+        pairs = [
+            ((word & (0x000F000F << shift)) * (0x1040 >> shift)) & Uint32(0x81C081C0)
+            for word in (nibbles, nibbles >> 8)
+            for shift in (0, 4)
+        ]
+    else:
+        # All four bits go to an fp16's high byte, so four values can be made at a time.
+        even = ((nibbles << 4) & _BYTE_SIGNS) | ((nibbles << 1) & 0x0E0E0E0E)
+        odd = (nibbles & _BYTE_SIGNS) | ((nibbles >> 3) & 0x0E0E0E0E)
+        pairs = [permute_bytes(quad, 0, selector) for selector in (0x2404, 0x3414) for quad in (even, odd)]
+    return [floats.multiply(pair, scale, dtype) for pair in pairs]
+
+
+def in_pair_order(words: Sequence[Uint32]) -> list[Uint32]:
+    """Eight consecutive 16-bit values, paired as `scaled_pairs` pairs the weights."""
+    return [permute_bytes(words[i // 2], words[2 + i // 2], 0x7632 if i % 2 else 0x5410) for i in range(4)]

@@ -11,13 +11,16 @@ GeometryT = TypeVar("GeometryT", bound=NamedTuple)
 _CONSTRAINTS = {Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 
 
-def asm_many(code: str, results: Sequence[Any], *operands: Any, volatile: bool = False) -> list[Any]:
+def asm_many(code: str, results: Sequence[Any], *operands: Any, volatile: bool = False, updated: Sequence[Any] = ()) -> list[Any]:
     """`$0`, `$1`, ... name the results and then the operands. A Python int is passed as a Uint32.
 
     Whatever touches memory must be `volatile`, which keeps it in order with barriers and other accesses.
+    `updated` are the values that the results' registers hold beforehand.
     """
     values = [Uint32(value) if isinstance(value, int) else value for value in operands]
     constraints = [f"={_CONSTRAINTS[kind]}" for kind in results] + [_CONSTRAINTS[type(v)] for v in values]
+    constraints += map(str, range(len(updated)))
+    values += updated
     types = [kind.mlir_type for kind in results]
     packed = llvm.inline_asm(
         llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),

@@ -143,8 +143,7 @@ def test_every_kind_of_config(config, k, form):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("m", "batch", "form"), [(2**20 + 128, 1, "batch first"), (2**18 + 128, 5, "swizzled")])
 def test_offsets_past_4_gib(m, batch, form):
-    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
-        pytest.skip("needs 12 GiB of free GPU memory")
+    engine.require_free_memory(12)
     a, b, sfa, sfb = operands(m, 8192, batch, "cuda")
     result = gemv32(*in_form(form, a, b, sfa, sfb))
     result = result if result.dim() == 2 else result[:, 0].T
@@ -154,6 +153,7 @@ def test_offsets_past_4_gib(m, batch, form):
 
 @pytest.mark.gpu
 def test_row_stride_past_4_gib():
+    engine.require_free_memory(5)
     a, b, sfa, sfb = operands(2, 64, 1, "cuda")
     far = layouts.poisoned([2**32 + 64], torch.uint8, "cuda").as_strided(a.shape, (0, 2**32 + 16, 1)).copy_(a)
     assert_product(gemv32(far, b, sfa, sfb), a, b, sfa, sfb)

@@ -111,21 +111,12 @@ def test_alpha_and_out_dtype(device, dtype, kind):
     assert_product(result, *inputs, values[0] if kind in ("number", "scalar tensor") else values)
 
 
-views = st.fixed_dictionaries(
-    {
-        "offset": st.sampled_from([0, 0, 1, 2, 8, 16]),
-        "gap": st.sampled_from([0, 0, 1, 8, 16]),
-        "step": st.sampled_from([1, 1, 1, 2]),
-    }
-)
-
-
 @given(
     m=st.integers(1, 300),
     blocks=st.integers(1, 8) | st.integers(1, 600),
     batch=st.integers(1, 4),
     form=st.sampled_from(FORMS),
-    placed=st.lists(st.just({}) | views, min_size=5, max_size=5),
+    placed=st.lists(st.just({}) | layouts.views, min_size=5, max_size=5),
 )
 def test_any_shape_and_strides(device, m, blocks, batch, form, placed):
     inputs = operands(m, 16 * blocks, batch, device)
@@ -134,8 +125,7 @@ def test_any_shape_and_strides(device, m, blocks, batch, form, placed):
     out = layouts.embedded(layouts.poisoned(shape, torch.float32, device), **placed[-1])
     assert ck.gemv(*arguments, out=out) is out
     assert_product(out, *inputs)
-    everything = torch.empty(0, dtype=torch.int32, device=device).set_(out.untyped_storage())
-    assert (everything != -1).sum() == out.numel(), "wrote outside out"
+    layouts.assert_only_wrote(out)
 
 
 @pytest.mark.sanitize

@@ -8,19 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import cute_kernels as ck
 from cute_kernels.kernels.gemv_nvfp4.config import Problem
 from cute_kernels.kernels.gemv_nvfp4.launch import FAMILY
 from cute_kernels.runtime.device import typical_device
-from cute_kernels.runtime.launch import PlanCache
+from cute_kernels.runtime.runner import Prepared, Runner
 from cute_kernels.runtime.tables import read_table, table_path, write_entry
 from cute_kernels.workloads.gemv import CONTEST_SHAPES, GemvCase
 
 H100 = typical_device("sm_90a")
 KEY = "m=100,k=512,batch=4,swizzled=false,aligned=true"
 PROBLEM = Problem(100, 512, 4, swizzled=False, aligned=True)
-CONFIG = ck.GemvConfig(threads_per_row=16, rows=2, unroll=3, block_threads=64, lead_kib=100)
+CONFIG = ck.GemvConfig(threads_per_row=16, rows=2, unroll=3, block_threads=64, prefetch_kib=100)
 
 
 def explain(m=100, k=512, batch=4, arch="sm_90a", **options):
@@ -60,13 +61,16 @@ def test_users_entry_beats_the_shipped_one_and_hides_no_other(path):
 
 def test_changed_table_drops_remembered_plans(path):
     explain()
-    plans = PlanCache()
-    plans.remember("signature", "plan")
-    explain()
-    assert plans
+    planned = []
+    run = Runner(lambda x, *_: Prepared.like(x, planned.append(x) or (lambda *_: None)))
+    for _ in range(2):
+        run((torch.ones(2),), None, None)
+        explain()
+    assert len(planned) == 1
     path.write_text(json.dumps(document()))
     explain()
-    assert not plans
+    run((torch.ones(2),), None, None)
+    assert len(planned) == 2
 
 
 def test_format_1_keeps_opening(path):

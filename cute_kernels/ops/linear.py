@@ -1,0 +1,157 @@
+"""`linear`: 16-bit activations times NVFP4 weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.gemv_nvfp4.linear import launch, reference
+from ..kernels.gemv_nvfp4.linear.config import KernelConfig
+from ..kernels.gemv_nvfp4.linear.dense import Slabs
+from ..kernels.gemv_nvfp4.linear.launch import matrix_shape
+from ..runtime import ops
+from ..runtime.arguments import is_void
+from ..runtime.runner import Prepared, Runner
+from ..runtime.arguments import check_dtype, check_one_device, check_out, check_shape
+from ..runtime.family import config_from_ints, config_to_ints
+from ..runtime.selection import check_config_type
+from ..tensor import NVFP4Tensor, check_fields, check_type
+from . import explain
+
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def linear(
+    x: Tensor,
+    weight: NVFP4Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    config: KernelConfig | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias`: (..., K) and (N, K) give (..., N). `x`, `bias` and the result are bf16 or fp16.
+
+    The weights are read as a checkpoint stores them. Gradients reach `x` and `bias`.
+    """
+    check_type("weight", weight)
+    inputs = x, weight.data, weight.scales, weight.global_scale, bias
+    result: Tensor | None = _run.shortcut(inputs, out, config)
+    if result is not None:
+        return result
+    _check(*inputs, out, config)
+    ints = None if config is None else config_to_ints(config)
+    if out is None:
+        return _linear_op(*inputs, ints)
+    ops.check_no_gradient("linear", *inputs, out)
+    _linear_out_op(*inputs, out, ints)
+    return out
+
+
+def _check(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    config: KernelConfig | None,
+) -> None:
+    check_dtype("x", x, ACTIVATION_DTYPES)
+    check_fields("weight", data, scales, global_scale)
+    check_config_type(launch.FAMILY, config)
+    if data.dim() != 2:
+        raise ValueError(f"weight.data must have shape (N, K/2), got {tuple(data.shape)}")
+    n, k = data.shape[0], 2 * data.shape[1]
+    check_shape("x", x, (*x.shape[:-1], k))
+    if bias is not None:
+        check_dtype("bias", bias, [x.dtype])
+        check_shape("bias", bias, (n,))
+    if out is not None:
+        check_out(out, (*x.shape[:-1], n), [x.dtype])
+    check_one_device(x=x, weight=data, bias=bias, out=out)
+
+
+def _fill_by_reference(
+    x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
+    result = reference.linear(x.reshape(matrix_shape(x)), data, scales, global_scale, bias)
+    out.copy_(result.view(out.shape))
+
+
+def _fill_empty_sum(*args: Any) -> None:
+    bias, out = args[-2:]
+    out.zero_() if bias is None else out.copy_(bias)
+
+
+def _prepare(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    config: KernelConfig | None,
+) -> Prepared:
+    _check(x, data, scales, global_scale, bias, out, config)
+    new = x.new_empty((*x.shape[:-1], data.shape[0]), device="meta")
+    if is_void(x) or is_void(data):
+        return Prepared.like(new, _fill_empty_sum)
+    if not x.is_cuda:
+        return Prepared.like(new, _fill_by_reference)
+    return Prepared.like(new, launch.plan(x, data, scales, global_scale, bias, new if out is None else out, config))
+
+
+def _prepare_input_gradient(gradient: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, *_: None) -> Prepared:
+    new = gradient.new_empty((gradient.shape[0], 2 * data.shape[1]), device="meta")
+    if is_void(gradient) or is_void(data):
+        return Prepared.like(new, lambda *args: args[-1].zero_())
+    slabs = Slabs(data, scales, global_scale, gradient.dtype, dim=1)
+    return Prepared.like(new, lambda *args: slabs.multiply(*args[:4], None, args[4]))
+
+
+_run: Runner[KernelConfig | None] = Runner(_prepare)
+_run_input_gradient: Runner[None] = Runner(_prepare_input_gradient)
+
+
+def _describe(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> explain.Request:
+    check_type("weight", weight)
+    _check(x, weight.data, weight.scales, weight.global_scale, bias, out, None)
+    return explain.Request(launch.FAMILY, launch.problem_of(x, weight.data, weight.scales), x.device)
+
+
+def _run_out_op(*args: Any) -> None:
+    _run(args[:5], args[5], config_from_ints(KernelConfig, args[6]))
+
+
+def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    weights, wanted = ctx.saved_tensors, ctx.needs_input_grad
+    rows = gradient.reshape(matrix_shape(gradient))
+    for_x = _input_gradient_op(rows, *weights).unflatten(0, (*gradient.shape[:-1], 1)).squeeze(-2) if wanted[0] else None
+    for_weights = [
+        ops.no_backward(gradient, field.shape, field.dtype, "linear's weight") if needed else None
+        for field, needed in zip(weights, wanted[1:4], strict=True)
+    ]
+    return for_x, *for_weights, rows.sum(0) if wanted[4] else None, None
+
+
+_WEIGHT = "Tensor data, Tensor scales, Tensor global_scale"
+_linear_op = ops.define(
+    f"linear(Tensor x, {_WEIGHT}, Tensor? bias, int[]? config) -> Tensor",
+    lambda *args: _run(args[:5], None, config_from_ints(KernelConfig, args[5])),
+    lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[0])),
+)
+_linear_out_op = ops.define(
+    f"linear_out(Tensor x, {_WEIGHT}, Tensor? bias, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None
+)
+_input_gradient_op = ops.define(
+    f"linear_input_gradient(Tensor gradient, {_WEIGHT}) -> Tensor",
+    lambda *args: _run_input_gradient(args, None, None),
+    lambda gradient, data, *_: gradient.new_empty((gradient.shape[0], 2 * data.shape[1])),
+)
+ops.define_backward(_linear_op, _backward, _save_weights)
+ops.refuse_backward(_input_gradient_op, "linear's gradient")
+explain.register(linear, _describe)

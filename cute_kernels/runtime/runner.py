@@ -1,0 +1,134 @@
+"""The warm path of a call: one look-up, one allocation, one launch."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .arguments import byte_span
+from .launch import Launcher
+from .ops import is_traced, needs_dispatcher
+
+OptionsT = TypeVar("OptionsT", bound=Hashable)
+
+# Compares types, dtypes, devices, shapes, strides and autograd state in C++. Reading the same attributes
+# from Python takes longer than the launch. It keeps no reference to the tensors.
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+_MAX_KEYS, _MAX_PLANS_PER_KEY = 8192, 16
+_runners: "weakref.WeakSet[Runner[Any]]" = weakref.WeakSet()
+
+
+class Prepared(NamedTuple):
+    """How to run every call whose arguments are laid out alike."""
+
+    # Of a new result.
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    # Called with the inputs, the tensor to fill and the scalars. A Launcher gets addresses for tensors.
+    fill: Callable[..., object]
+
+    @classmethod
+    def like(cls, result: Tensor, fill: Callable[..., object]) -> "Prepared":
+        return cls(tuple(result.shape), result.stride(), result.dtype, fill)
+
+
+class _Plan(NamedTuple):
+    matches: Callable[..., bool]
+    prepared: Prepared
+    device: torch.device
+    spans: list[int]
+
+
+class Runner(Generic[OptionsT]):
+    """Runs an op that has one result. `prepare(*inputs, out, options)` checks and plans each new layout.
+
+    Plans depend on shapes, strides, dtypes and alignment, never on an address.
+    """
+
+    def __init__(self, prepare: Callable[..., Prepared]) -> None:
+        self._prepare = prepare
+        self._plans: dict[Hashable, list[_Plan]] = {}
+        _runners.add(self)
+
+    def __call__(self, inputs: tuple[Any, ...], out: Tensor | None, options: OptionsT, *scalars: float) -> Tensor:
+        """For the op's torch.library implementation."""
+        result: Tensor = self.shortcut(inputs, out, options, scalars, dispatched=True)
+        return result
+
+    def shortcut(
+        self,
+        inputs: tuple[Any, ...],
+        out: Tensor | None,
+        options: OptionsT,
+        scalars: tuple[float, ...] = (),
+        dispatched: bool = False,
+    ) -> Any:
+        """The result, or None if the call must go through the dispatcher."""
+        if not dispatched and is_traced():
+            return None
+        tensors = (*inputs, out)
+        features: list[Hashable] = [dispatched, torch.is_grad_enabled(), options]
+        addresses, present = [], []
+        try:
+            for tensor in tensors:
+                if tensor is None:
+                    addresses.append(0)
+                    features.append(None)
+                else:
+                    addresses.append(address := tensor.data_ptr())
+                    features.append(tensor.numel() << 4 | address & 15)
+                    present.append(tensor)
+            plans = self._plans.get(key := tuple(features), ())
+        except (AttributeError, RuntimeError, TypeError):
+            if not dispatched:
+                return None  # The op's checks will name the argument at fault.
+            raise
+        for plan in plans:
+            if plan.matches(*present):
+                break
+        else:
+            if not dispatched and needs_dispatcher(*present):
+                return None
+            plan = self._remember(key, tensors, options)
+
+        shape, strides, dtype, fill = plan.prepared
+        if out is None:
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=plan.device)
+            addresses[-1] = out.data_ptr()
+        elif _overlaps(addresses, plan.spans):
+            return out.copy_(self(inputs, torch.empty_like(out), options, *scalars))
+        else:
+            torch.autograd.graph.increment_version(out)
+        if type(fill) is Launcher:
+            fill(*addresses, *scalars)
+        else:
+            fill(*inputs, out, *scalars)
+        return out
+
+    def _remember(self, key: Hashable, tensors: tuple[Any, ...], options: OptionsT) -> _Plan:
+        prepared = self._prepare(*tensors, options)
+        present = [tensor for tensor in tensors if tensor is not None]
+        guards = _TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        spans = [0 if tensor is None or tensor.is_meta else byte_span(tensor) for tensor in tensors]
+        plan = _Plan(guards.check, prepared, present[0].device, spans)
+        if len(self._plans) >= _MAX_KEYS:
+            self._plans.clear()
+        self._plans[key] = [plan, *self._plans.get(key, [])[: _MAX_PLANS_PER_KEY - 1]]
+        return plan
+
+
+def _overlaps(addresses: list[int], spans: list[int]) -> bool:
+    """Whether the last tensor's memory may be an earlier one's."""
+    start, end = addresses[-1], addresses[-1] + spans[-1]
+    for i in range(len(spans) - 1):  # noqa: SIM110, a generator would double the cost.
+        if addresses[i] < end and start < addresses[i] + spans[i]:
+            return True
+    return False
+
+
+def forget_plans() -> None:
+    for runner in _runners:
+        runner._plans.clear()

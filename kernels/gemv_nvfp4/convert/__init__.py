@@ -1,0 +1,1 @@
+"""Between NVFP4 and ordinary floats."""

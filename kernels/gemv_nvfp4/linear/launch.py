@@ -1,0 +1,136 @@
+"""From the linear layer's tensors to its launches."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from ....runtime.arguments import PTX_TYPES, Input, is_aligned, is_dense, viewed
+from ....runtime.compiler import KernelSpec
+from ....runtime.device import cuda_device
+from ....runtime.family import KernelFamily, ceil_div, reciprocal
+from ....runtime.launch import Launcher, addresses
+from ....runtime.selection import select
+from ..convert.launch import spec as conversion
+from . import config as configs
+from . import selector
+from .config import STEP_K, KernelConfig, Problem
+from .dense import Slabs
+from .geometry import ARRANGE_THREADS, ArrangeGeometry, Geometry
+
+
+
+def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
+    if config.dense:
+        return [conversion("dequantize", problem.dtype)]
+    compiled = dataclasses.replace(config, prefetch_k=0, release=0, rotate=0)  # These are run-time values.
+    product = KernelSpec("gemv_nvfp4.linear.mma", (compiled, problem.dtype, problem.aligned))
+    return [product, KernelSpec("gemv_nvfp4.linear.arrange", (config.tokens,))] if config.wgmma else [product]
+
+
+FAMILY = KernelFamily(
+    name="linear",
+    problem_type=Problem,
+    config_type=KernelConfig,
+    shipped_tables=Path(__file__).with_name("tuning"),
+    bucket=configs.bucket,
+    check=configs.check,
+    heuristic=selector.heuristic,
+    candidates=selector.candidates,
+    kernels=kernels,
+)
+
+
+def matrix_shape(tensor: Tensor) -> tuple[int, int]:
+    return math.prod(tensor.shape[:-1]), tensor.shape[-1]
+
+
+def _inputs(x: Tensor, data: Tensor, scales: Tensor) -> list[Input]:
+    return [Input(t, matrix_shape(t), alignment, short_dim=0) for t, alignment in ((x, 16), (data, 8), (scales, 1))]
+
+
+def problem_of(x: Tensor, data: Tensor, scales: Tensor) -> Problem:
+    x, data, scales = (each.layout for each in _inputs(x, data, scales))
+    tokens, k = x.shape
+    aligned = k % 64 == 0 and is_aligned(data, 16) and is_aligned(scales, 4)
+    return Problem(tokens, data.shape[0], k, PTX_TYPES[x.dtype], aligned)
+
+
+def plan(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    global_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    config: KernelConfig | None,
+) -> Callable[..., None]:
+    """The `Prepared.fill` for every call whose arguments are laid out as these. No size may be 0."""
+    problem, device = problem_of(x, data, scales), cuda_device(x.device.index)
+    config = select(FAMILY, problem, device, config).config
+    x_shape, out_shape = matrix_shape(x), matrix_shape(out)
+    out_matrix = viewed(out, out_shape)
+    # With a gap between columns, torch would add the bias after rounding.
+    if out_matrix is None or (config.dense and not is_dense(out_matrix, 1)):
+        fill = plan(x, data, scales, global_scale, bias, out.new_empty(out.shape, device="meta"), config)
+
+        def through_a_copy(*tensors: Tensor) -> None:
+            *inputs, out = tensors
+            result = out.new_empty(out.shape)
+            fill(*(addresses(*inputs, result) if isinstance(fill, Launcher) else (*inputs, result)))
+            out.copy_(result)
+
+        return through_a_copy
+
+    if config.dense:
+        slabs, rows = Slabs(data, scales, global_scale, x.dtype, dim=0), Input(x, x_shape, 16)
+        return lambda x, data, scales, factor, bias, out: slabs.multiply(
+            rows.readable(x).view(x_shape), data, scales, factor, bias if bias is None else bias.contiguous(), out.view(out_shape)
+        )
+
+    inputs = _inputs(x, data, scales)
+    token_tiles = ceil_div(problem.tokens, config.tokens)
+    x_row, padded_k = 2 * inputs[0].layout.stride(0), config.stage_k * ceil_div(problem.k, config.stage_k)
+    geometry = Geometry(
+        problem.tokens,
+        problem.n,
+        problem.k,
+        ceil_div(problem.n, config.rows) * token_tiles,
+        token_tiles,
+        *reciprocal(token_tiles),
+        slice_k=config.stage_k * ceil_div(problem.k, config.stage_k * config.split_k),
+        prefetch_k=config.prefetch_k,
+        prefetch_blocks=device.sm_count * (device.shared_bytes // config.shared_bytes) if config.prefetch_k else 0,
+        release=config.release,
+        rotate=config.rotate,
+        x_row=2 * padded_k * config.tokens if config.wgmma else x_row,
+        data_row=inputs[1].layout.stride(0),
+        scales_row=inputs[2].layout.stride(0),
+        global_scale_row=0 if global_scale.numel() == 1 else global_scale.stride(0) * 4,
+        bias_row=0 if bias is None else bias.stride(0) * 2,
+        out_token=out_matrix.stride(0) * 2,
+        out_row=out_matrix.stride(1) * 2,
+    )
+    launch = Launcher(kernels(problem, config)[0], x.device, geometry)
+
+    copies = any(each.copied for each in inputs)
+    if not config.wgmma and not copies:
+        return launch
+
+    arranged_size, steps = token_tiles * config.tokens * padded_k, padded_k // STEP_K
+    if config.wgmma:
+        sizes = ArrangeGeometry(arranged_size // (32 * ARRANGE_THREADS), problem.tokens, problem.k, x_row, steps, *reciprocal(steps))
+        arrange = Launcher(kernels(problem, config)[1], x.device, sizes)
+
+    def in_steps(x: Tensor, data: Tensor, scales: Tensor, *others: Tensor) -> None:
+        if copies:
+            x, data, scales = map(Input.readable, inputs, (x, data, scales))
+        if config.wgmma:
+            arranged = x.new_empty(arranged_size)
+            arrange(x.data_ptr(), arranged.data_ptr())
+            x = arranged
+        launch(*addresses(x, data, scales, *others))
+
+    return in_steps

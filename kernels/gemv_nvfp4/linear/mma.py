@@ -1,0 +1,178 @@
+"""The fused linear kernel: a tile for each block or cluster, and the sum of its parts."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, Uint32, cute
+
+from ...primitives import floats, memory, nvfp4, overlap, shared
+from ...primitives.ptx import as_bits, as_float, divide, example_geometry, minimum
+from ..config import WARP
+from .config import KernelConfig
+from .geometry import Geometry
+from .staging import Rows, Sources
+from .tile import TileProduct
+
+
+class Addresses(NamedTuple):
+    x: Int64
+    data: Int64
+    scales: Int64
+    global_scale: Int64
+    bias: Int64  # 0 if there is none.
+    out: Int64
+
+
+class Tile(NamedTuple):
+    row: Uint32
+    rows: Uint32
+    token: Uint32
+    tokens: Uint32
+    rank: Uint32  # In the cluster.
+
+
+def _rows(base: Int64, stride: Int64, first: Uint32, count: Uint32, skipped: Int32) -> Rows:
+    return Rows(memory.advance(base, first, Uint32(stride)) + Int64(skipped), Uint32(stride), count)
+
+
+class Linear:
+    def __init__(self, arch: str, config: KernelConfig, dtype: str, aligned: bool) -> None:
+        self.arch, self.config, self.dtype = arch, config, dtype
+        self.product = TileProduct(arch, config, dtype, aligned)
+
+    def locate(self, at: Addresses, geometry: Geometry, block: Uint32) -> tuple[Tile, Sources]:
+        config = self.config
+        index, rank = block // config.split_k, block % config.split_k
+        # Tiles that share weights are neighbours, so that all but one find them in L2.
+        row_tile = divide(index, geometry.token_tiles_multiplier, geometry.token_tiles_shift)
+        row, token = row_tile * config.rows, (index - row_tile * Uint32(geometry.token_tiles)) * config.tokens
+        rows = minimum(Uint32(geometry.n) - row, config.rows)
+        tokens = minimum(Uint32(geometry.tokens) - token, config.tokens)
+        k = Int32(rank) * Int32(geometry.slice_k)
+        if config.wgmma:
+            start = at.x + Int64(token // config.tokens) * geometry.x_row
+            x = Rows(memory.advance(start, Uint32(k), 2 * config.tokens), Uint32(0), tokens)
+        else:
+            x = _rows(at.x, geometry.x_row, token, tokens, k * 2)
+        return Tile(row, rows, token, tokens, rank), Sources(
+            _rows(at.data, geometry.data_row, row, rows, k >> 1),
+            _rows(at.scales, geometry.scales_row, row, rows, k >> 4),
+            x,
+            cutlass.min(Int32(geometry.k) - k, Int32(geometry.slice_k)),
+        )
+
+    @cute.jit
+    def prefetch(self, thread: Uint32, sources: Sources, first_k: Int32, last_k: Int32) -> None:
+        # A warp issues its lanes' requests one by one, so the rows are dealt out across the warps.
+        warps = self.config.threads // WARP
+        row = thread % WARP * warps + thread // WARP
+        if row < sources.data.rows:
+            data = memory.advance(sources.data.start, row, sources.data.stride)
+            memory.prefetch_range(data + Int64(first_k >> 1), data + Int64(last_k >> 1))
+            scales = memory.advance(sources.scales.start, row, sources.scales.stride)
+            memory.prefetch_range(scales + Int64(first_k >> 4), scales + Int64(last_k >> 4))
+
+    @cute.jit
+    def stage_factors(self, thread: Uint32, at: Addresses, geometry: Geometry, tile: Tile, table: Uint32) -> None:
+        """Fetches each row's global scale and bias now, so that the end doesn't wait for them."""
+        if thread < tile.rows:
+            row = Int64(tile.row + thread)
+            scale = memory.load(at.global_scale + row * geometry.global_scale_row, 4)[0]
+            bias = memory.load(at.bias + row * geometry.bias_row, 2, where=at.bias != 0)[0]
+            shared.store(table + 8 * thread, [scale, as_bits(floats.unpack(bias, self.dtype)[0])])
+
+    def results(self, ring: Uint32, token: Uint32, row: Uint32) -> list[Uint32]:
+        """Four rows of one token, as two pairs. Every launch adds the parts in this same order."""
+        config = self.config
+        at = ring + token * config.sum_pitch + 4 * row
+        parts = [
+            shared.load(at + turn * config.tokens * config.sum_pitch, 16, cluster_rank=rank)
+            for rank in (range(config.split_k) if config.split_k > 1 else [None])
+            for turn in range(config.k_warps)
+        ]
+        factors = [as_float(word) for i in (0, 16) for word in shared.load(ring + config.factors_offset + 8 * row + i, 16)]
+        values = []
+        for i in range(4):
+            total = sum((as_float(part[i]) for part in parts[1:]), as_float(parts[0][i]))
+            values.append(total * factors[2 * i] * Float32(2.0 ** nvfp4.PAIR_EXPONENT[self.dtype]) + factors[2 * i + 1])
+        return [floats.pack(*values[:2], self.dtype), floats.pack(*values[2:], self.dtype)]
+
+    @cute.jit
+    def store(self, thread: Uint32, at: Addresses, geometry: Geometry, tile: Tile, ring: Uint32) -> None:
+        config = self.config
+        quads = config.rows // 4
+        # The blocks of a cluster take turns, a warp at a time.
+        first = (thread // WARP * config.split_k + tile.rank) * WARP + thread % WARP
+        for index in cutlass.range(Int32(first), Int32(tile.tokens * quads), config.threads * config.split_k, unroll=1):
+            token, row = Uint32(index) // quads, Uint32(index) % quads * 4
+            pairs = self.results(ring, token, row)
+            target = at.out + Int64(tile.token + token) * geometry.out_token + Int64(tile.row + row) * geometry.out_row
+            if (row + 4 <= tile.rows) & (target & 7 == 0) & (geometry.out_row == 2):
+                memory.store(target, pairs, 8)
+            else:
+                for i in cutlass.range_constexpr(4):
+                    if row + i < tile.rows:
+                        memory.store(target + i * geometry.out_row, [pairs[i // 2] >> (i % 2 * 16)], 2)
+
+    @cute.kernel
+    def linear_nvfp4(self, at: Addresses, geometry: Geometry) -> None:
+        config = self.config
+        thread, block = Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
+        ring = shared.dynamic_base()
+        tile, sources = self.locate(at, geometry, block)
+        first_k = Int32(0)
+        if geometry.rotate != 0:
+            stages = Uint32(cutlass.max(sources.k + config.stage_k - 1, config.stage_k)) // config.stage_k
+            first_k = Int32(tile.row // config.rows % stages * config.stage_k)
+        if cutlass.const_expr(overlap.supported(self.arch)):
+            if block < Uint32(geometry.prefetch_blocks):
+                self.prefetch(thread, sources, first_k, cutlass.min(sources.k, first_k + Int32(geometry.prefetch_k)))
+        self.product.init(thread, ring)
+        warp = Uint32(cute.arch.make_warp_uniform(Int32(thread // WARP)))
+        if warp < config.math_threads // WARP:
+            overlap.await_inputs(self.arch)
+            if geometry.release == 99:
+                overlap.release_next(self.arch)
+            self.stage_factors(thread, at, geometry, tile, ring + config.factors_offset)
+            self.product.multiply(thread, warp, sources, ring)
+        else:
+            self.product.copy(thread - config.math_threads, sources, ring, first_k)
+            if geometry.release == 1:
+                overlap.release_next(self.arch)
+        if cutlass.const_expr(config.split_k == 1):
+            cute.arch.barrier()
+            self.store(thread, at, geometry, tile, ring)
+        else:
+            shared.cluster_barrier()
+            self.store(thread, at, geometry, tile, ring)
+            # A block's shared memory must outlive the others' reads of it.
+            shared.cluster_barrier()
+
+    @cute.jit
+    def launch(
+        self,
+        x: Int64,
+        data: Int64,
+        scales: Int64,
+        global_scale: Int64,
+        bias: Int64,
+        out: Int64,
+        geometry: Geometry,
+        stream: CUstream,
+    ) -> None:
+        config = self.config
+        self.linear_nvfp4(Addresses(x, data, scales, global_scale, bias, out), geometry).launch(
+            grid=[geometry.tiles * config.split_k],
+            block=[config.threads],
+            cluster=[config.split_k, 1, 1] if cutlass.const_expr(config.split_k > 1) else None,
+            smem=config.shared_bytes,
+            min_blocks_per_mp=1,
+            stream=stream,
+            use_pdl=overlap.supported(self.arch),
+        )
+
+
+def build(arch: str, config: KernelConfig, dtype: str, aligned: bool) -> tuple[Any, tuple[Any, ...]]:
+    addresses = [Int64(0) for _ in Addresses._fields]
+    return Linear(arch, config, dtype, aligned).launch, (*addresses, example_geometry(Geometry))

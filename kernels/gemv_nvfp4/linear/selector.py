@@ -1,0 +1,3 @@
+from .config import *
+def heuristic(problem, device): return KernelConfig()
+def candidates(problem, device): return [KernelConfig()]

@@ -1,0 +1,108 @@
+"""Fills one stage of shared memory: a block's activations, and the checkpoint's own bytes and scales."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, Uint32, cute
+
+from ...primitives import mbarrier, memory, shared
+from ..config import BLOCK, WARP
+from .config import KernelConfig
+
+
+class Rows(NamedTuple):
+    """A piece of a matrix in global memory."""
+
+    start: Int64
+    stride: Uint32
+    rows: Uint32
+
+
+class Sources(NamedTuple):
+    """Each starts at the block's first row or token, and at the start of its range of K."""
+
+    data: Rows
+    scales: Rows
+    x: Rows  # For `wgmma`, only `start` counts: the stages lie there ready-made, one after another.
+    k: Int32
+
+
+class Stage:
+    """Where things are within a stage. Columns are in bytes."""
+
+    def __init__(self, config: KernelConfig, aligned: bool) -> None:
+        self.config, self.aligned = config, aligned
+
+    def x_offset(self, token: Uint32, column: Uint32) -> Uint32:
+        """Eight lanes read 16 of every 64 bytes from two tokens. The swizzle gives each its own banks."""
+        return token * (2 * self.config.stage_k) + (column ^ (column // 128 % 2 * 32) ^ (token % 2 * 16))
+
+    def data_offset(self, row: Uint32, column: Uint32) -> Uint32:
+        """Eight lanes read 64 bytes from each of two rows, so odd rows swap halves to use the other banks."""
+        return self.config.x_bytes + row * (self.config.stage_k // 2) + (column ^ (row % 2 * 64))
+
+    def scale_offset(self, row: Uint32, column: Uint32) -> Uint32:
+        """Unless `aligned`, a row's scales begin up to 3 bytes later, as they do within a word of the source."""
+        config = self.config
+        return config.x_bytes + config.rows * config.stage_k // 2 + row * config.scale_pitch + column
+
+    def _copy(
+        self,
+        thread: Uint32,
+        stage: Uint32,
+        source: Rows,
+        shape: tuple[int, int, int],
+        window: tuple[Int32, Int32],
+        offset_of: Callable[[Uint32, Uint32], Uint32],
+    ) -> None:
+        """`shape` is (rows, bytes of each, bytes per copy); `window`, the bytes of a row to skip and that exist.
+
+        Past the end of a row come zeros. Rows that don't exist are left alone, since their sums are never
+        stored.
+        """
+        rows, row_bytes, piece = shape
+        skipped, length = window
+        misaligned = piece == 4 and not self.aligned
+        threads = WARP * self.config.copy_warps
+        lanes = min(row_bytes // piece, threads)
+        first_row, first_column = thread // lanes, thread % lanes * piece
+        step = threads // lanes
+        address = memory.advance(source.start + Int64(Uint32(skipped) + first_column), first_row, source.stride)
+        for i in range(0, rows, step):
+            early = Int32(address & 3) if misaligned else 0
+            for j in range(0, row_bytes + piece * misaligned, lanes * piece):
+                left = length - skipped - Int32(first_column) - j + early
+                if misaligned:
+                    present = cutlass.max(cutlass.min(left, piece), 0)
+                else:
+                    present = cutlass.select_(left > 0, Int32(piece), Int32(0))
+                wanted = i < Int32(source.rows - first_row)
+                if j == row_bytes:
+                    wanted &= first_column == 0
+                # The swizzles repeat every 2 rows and 256 bytes, which leaves the rest to a constant.
+                base = offset_of(first_row + i % 2, first_column + j % 256)
+                target = stage + base + (offset_of(i - i % 2, j - j % 256) - offset_of(0, 0))
+                shared.copy_async(target, address + j - early, piece, Uint32(present), wanted)
+            address += Int64(source.stride) * step
+
+    @cute.jit
+    def fill(self, thread: Uint32, sources: Sources, k: Int32, stage: Uint32, barrier: Uint32) -> None:
+        """`thread` counts among the copying warps. `barrier` gets `arrivals` arrivals as the bytes land."""
+        config = self.config
+        shape = config.rows, config.stage_k // 2, 16 if cutlass.const_expr(self.aligned) else 8
+        self._copy(thread, stage, sources.data, shape, (k >> 1, sources.k >> 1), self.data_offset)
+        shape = config.rows, config.stage_k // BLOCK, 4
+        self._copy(thread, stage, sources.scales, shape, (k >> 4, sources.k >> 4), self.scale_offset)
+        if cutlass.const_expr(config.wgmma):
+            if thread == 0:
+                source = memory.advance(sources.x.start, Uint32(k), 2 * config.tokens)
+                mbarrier.copy_bulk(stage, source, config.x_bytes, barrier)
+        else:
+            shape = config.tokens, 2 * config.stage_k, 16
+            self._copy(thread, stage, sources.x, shape, (2 * k, 2 * sources.k), self.x_offset)
+        mbarrier.arrive_after_copies(barrier)
+
+    @property
+    def arrivals(self) -> int:
+        return WARP * self.config.copy_warps + self.config.wgmma

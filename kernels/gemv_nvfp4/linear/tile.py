@@ -1,0 +1,159 @@
+"""The main loop: one block's rows of NVFP4 weights times its tokens, over a range of K.
+
+Copying warps keep a ring of stages in shared memory full. The others decode the weights in registers to
+the tensor cores' A operand; the tokens are B. A sum may take its terms in any order, so a lane simply
+keeps 32 consecutive weights of a row, and it is the activations that are put in the matching order.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Uint32, cute, select_
+
+from ...primitives import mbarrier, mma, nvfp4, overlap, shared
+from ...primitives.ptx import as_bits
+from ..config import BLOCK, WARP
+from .config import STEP_K, KernelConfig
+from .staging import Sources, Stage
+
+
+class Place(NamedTuple):
+    """A multiplying thread's part of the tile."""
+
+    row: Uint32  # Its first; it has every eighth of its warp's.
+    turn: Uint32  # Its warp's, along K.
+    lane: Uint32  # Among the four that share a row.
+    token: Uint32  # Whose activations it fetches, of each eight.
+
+
+class Cursor(NamedTuple):
+    """A position in the ring."""
+
+    slot: Uint32
+    lap: Uint32  # 0 or 1.
+
+
+class TileProduct:
+    def __init__(self, arch: str, config: KernelConfig, dtype: str, aligned: bool) -> None:
+        self.arch, self.config, self.dtype = arch, config, dtype
+        self.stage = Stage(config, aligned)
+        self.tile_sums = 4 * -(-config.tokens // 8)  # Per thread, for each 16 rows.
+
+    def _slot(self, ring: Uint32, cursor: Cursor) -> tuple[Uint32, Uint32, Uint32]:
+        """The stage, and the barriers that say it is full and that it is free again."""
+        full = ring + self.config.barriers_offset + cursor.slot * (2 * mbarrier.BYTES)
+        return ring + cursor.slot * self.config.stage_bytes, full, full + mbarrier.BYTES
+
+    def _next(self, cursor: Cursor) -> Cursor:
+        wraps = cursor.slot == self.config.stages - 1
+        return Cursor(Uint32(select_(wraps, Uint32(0), cursor.slot + 1)), cursor.lap ^ Uint32(wraps))
+
+    @cute.jit
+    def init(self, thread: Uint32, ring: Uint32) -> None:
+        if thread < self.config.stages:
+            _, full, free = self._slot(ring, Cursor(thread, Uint32(0)))
+            mbarrier.init(full, self.stage.arrivals)
+            mbarrier.init(free, self.config.math_threads // WARP)
+            if cutlass.const_expr(self.config.wgmma):
+                mbarrier.publish_to_bulk_copies()
+        cute.arch.barrier()
+
+    @cute.jit
+    def copy(self, thread: Uint32, sources: Sources, ring: Uint32, first_k: Int32) -> None:
+        """The copying warps' loop. It goes through K from `first_k` on, and then from the start."""
+        done, k, cursor = Int32(0), first_k, Cursor(Uint32(0), Uint32(0))
+        while done < sources.k:
+            stage, full, free = self._slot(ring, cursor)
+            mbarrier.wait(free, cursor.lap ^ 1, self.arch)
+            # In the loop, so that its set-up is done while the kernel before still runs.
+            overlap.await_inputs(self.arch)
+            if cutlass.const_expr(self.config.mode & 2):
+                mbarrier.arrive(full)
+                if cutlass.const_expr(self.config.wgmma):
+                    if thread == 0:
+                        mbarrier.arrive(full)
+            else:
+                self.stage.fill(thread, sources, k, stage, full)
+            done += self.config.stage_k
+            k = Int32(select_(k + self.config.stage_k < sources.k, k + self.config.stage_k, Int32(0)))
+            cursor = self._next(cursor)
+
+    def _scales(self, sources: Sources, row: Uint32, address: Uint32) -> list[Uint32]:
+        if self.stage.aligned:
+            packed = shared.load(address, 2)[0]
+        else:
+            address += (Uint32(sources.scales.start) + row * sources.scales.stride) % 4
+            packed = shared.load(address, 1)[0] + shared.load(address + 1, 1)[0] * 256
+        return nvfp4.pair_scales(packed, self.dtype, self.arch)
+
+    def _multiply_word(
+        self, place: Place, stage: Uint32, step: int, word: int, a: list[list[Uint32]], tiles: list[list[Float32]]
+    ) -> None:
+        """Adds two products to each tile of 16 rows. `a` has the four pairs of each of the lane's rows."""
+        config = self.config
+        fragments = [
+            [(upper[i], lower[i], upper[i + 1], lower[i + 1]) for i in (0, 2)]
+            for upper, lower in zip(a[0::2], a[1::2], strict=True)
+        ]
+        if config.wgmma:
+            # See `arrange.py` for the layout.
+            lines = (stage % 2**18 + place.turn * (config.tokens * 256)) // 16
+            mma.group_begin()
+            for half in range(2):
+                at = lines + ((2 * step + half) * config.tokens * 128 + word * 32) // 16
+                tiles[:] = [mma.group_mma(f[half], at, c, self.dtype) for f, c in zip(fragments, tiles, strict=True)]
+            mma.group_commit()
+            # The next word is decoded while this one is multiplied, into the registers of the one before.
+            mma.group_wait(1)
+            return
+        at = stage + self.stage.x_offset(place.token, 2 * (place.turn * STEP_K + place.lane * 32 + word * 8))
+        for j in range(0, self.tile_sums, 4):
+            b = nvfp4.in_pair_order(shared.load(at + 2 * (2 * j * config.stage_k + step * STEP_K), 16))
+            for half in range(2):
+                for f, c in zip(fragments, tiles, strict=True):
+                    c[j : j + 4] = mma.mma_16x8x16(f[half], b[2 * half : 2 * half + 2], c[j : j + 4], self.dtype)
+
+    def _multiply_stage(self, place: Place, sources: Sources, stage: Uint32, sums: list[Float32]) -> list[Float32]:
+        config = self.config
+        k = place.turn * STEP_K + place.lane * 32
+        scales_at = stage + self.stage.scale_offset(place.row, k // BLOCK)
+        tiles = [sums[i : i + self.tile_sums] for i in range(0, len(sums), self.tile_sums)]
+        rows = range(0, config.warp_rows, 8)
+        for step in range(0, config.stage_k // STEP_K, config.k_warps):
+            data_at = stage + self.stage.data_offset(place.row, k // 2 + step % 2 * 64) + step // 2 * 128
+            data = [shared.load(data_at + i * (config.stage_k // 2), 16) for i in rows]
+            scales = [self._scales(sources, place.row + i, scales_at + (i * config.scale_pitch + step * 8)) for i in rows]
+            for word in range(4):
+                a = [nvfp4.scaled_pairs(d[word], s[word // 2], self.dtype) for d, s in zip(data, scales, strict=True)]
+                self._multiply_word(place, stage, step, word, a, tiles)
+        if config.wgmma:
+            mma.group_wait(0)
+        return [value for tile in tiles for value in tile]
+
+    @cute.jit
+    def multiply(self, thread: Uint32, warp: Uint32, sources: Sources, ring: Uint32) -> None:
+        """The other warps' loop. It leaves their sums where the stages were, as [turn][token][row]."""
+        config = self.config
+        group = thread % WARP // 4
+        row = warp % config.row_warps * config.warp_rows + group
+        place = Place(row, warp // config.row_warps, thread % 4, group % config.tokens)
+        sums = [Float32(0.0)] * (self.tile_sums * config.warp_rows // 16)
+        done, cursor = Int32(0), Cursor(Uint32(0), Uint32(0))
+        while done < sources.k:
+            stage, full, free = self._slot(ring, cursor)
+            mbarrier.wait(full, cursor.lap, self.arch)
+            if cutlass.const_expr(config.mode & 1 == 0):
+                sums = self._multiply_stage(place, sources, stage, sums)
+            cute.arch.sync_warp()
+            if thread % WARP == 0:
+                mbarrier.arrive(free)
+            done += config.stage_k
+            cursor = self._next(cursor)
+
+        cute.arch.barrier(barrier_id=1, number_of_threads=config.math_threads)
+        at = ring + (place.turn * config.tokens + 2 * place.lane) * config.sum_pitch + 4 * row
+        for index in cutlass.range_constexpr(len(sums)):
+            tile, within = divmod(index, self.tile_sums)
+            token, below = within // 4 * 8 + within % 2, 16 * tile + within % 4 // 2 * 8
+            if 2 * place.lane + token < config.tokens:
+                shared.store(at + (token * config.sum_pitch + 4 * below), [as_bits(sums[index])])
