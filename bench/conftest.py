@@ -18,6 +18,8 @@ from .report import Row, tables
 
 # Given sets of our op's arguments, a peer returns a launch for each set that it needs to stay out of L2.
 Peer = Callable[[Sequence[tuple[Any, ...]]], Sequence[Launch]]
+# The time to beat, from a row's floor and peers.
+Bar = Callable[[Row], float | None]
 
 _SAMPLES = 9
 _ROWS = pytest.StashKey[list[Row]]()
@@ -48,19 +50,23 @@ class Recorder:
         self._benchmark = benchmark
         self._rows = rows
 
-    def kernel(
-        self, group: str, case: Case, bar: Callable[[Row], float], peers: Mapping[str, Peer] | None = None
-    ) -> None:
-        """`bar` gives the time to beat from the row's floor and peers."""
+    def kernel(self, group: str, case: Case, bar: Bar, peers: Mapping[str, Peer] | None = None) -> None:
         torch.cuda.empty_cache()
         cycle = case.argument_cycle()
         check_result(case.run(cycle[0]), *case.expected(*cycle[0]))
-        launches = case.launches(cycle)
-        row = self._record(group, str(case), GraphTimer(launches).sample_us)
-        row["source"] = ck.explain(type(case).op, *cycle[0]).source
-        row["floor_us"] = floor_us(*case.traffic)
+        self._benchmark.extra_info.update(
+            source=ck.explain(type(case).op, *cycle[0]).source,
+            peers_us={name: graph_us(peer(cycle)) for name, peer in (peers or {}).items()},
+        )
+        self.launches(group, str(case), case.launches(cycle), [case.traffic], bar)
+
+    def launches(
+        self, group: str, name: str, launches: Sequence[Launch], passes: Sequence[tuple[int, int]], bar: Bar
+    ) -> None:
+        """`passes` has the bytes read and written by each pass over memory that the op can't do without."""
+        row = self._record(group, name, GraphTimer(launches).sample_us)
+        row["floor_us"] = sum(floor_us(*traffic) for traffic in passes)
         row["spaced_us"] = _spaced_us(launches)
-        row["peers_us"] = {name: graph_us(peer(cycle)) for name, peer in (peers or {}).items()}
         row["bar_us"] = bar(row)
 
     def host(self, group: str, name: str, launch: Launch, bar: float | None = None) -> None:
@@ -75,8 +81,7 @@ class Recorder:
 
         row = self._record(group, name, sample)
         row["floor_us"] = statistics.median(floors)
-        if bar is not None:
-            row["bar_us"] = bar * row["floor_us"]
+        row["bar_us"] = bar and bar * row["floor_us"]
 
     def _record(self, group: str, name: str, sample_us: Callable[[], float]) -> Row:
         samples = []

@@ -10,13 +10,16 @@ from torch import Tensor
 
 import cute_kernels as ck
 from cute_kernels.runtime.timing import Launch, copies_to_evict_l2
+from cute_kernels.workloads.linear import LinearCase
 
 Cycle = Sequence[tuple[Any, ...]]
 
 
 def cublas_bf16(cycle: Cycle) -> list[Launch]:
     copies = copies_to_evict_l2(2 * cycle[0][1].shape.numel())
-    return [functools.partial(torch.nn.functional.linear, x, ck.dequantize(w, x.dtype)) for x, w in cycle[:copies]]
+    return [
+        functools.partial(torch.nn.functional.linear, x, ck.dequantize(w, x.dtype)) for x, w in cycle[:copies]
+    ]
 
 
 def _humming(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
@@ -26,7 +29,11 @@ def _humming(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
     n, k = weight.shape
     with torch.device("cuda"):
         layer = HummingLayer(n, k, config, pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=x.dtype)
-    stored = {"weight": weight.data, "weight_scale": weight.scales, "weight_scale_2": weight.global_scale[None]}
+    stored = {
+        "weight": weight.data,
+        "weight_scale": weight.scales,
+        "weight_scale_2": weight.global_scale[None],
+    }
     layer.load_from_tensors(stored)
     layer.transform()
     return functools.partial(layer, x)
@@ -36,7 +43,9 @@ def _quack(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
     from quack.gemm_w4 import gemm_w4a16, prepare_w4_weight
 
     packed = prepare_w4_weight(weight.data, weight.scales, "nvfp4")
-    return functools.partial(gemm_w4a16, x, *packed, float(weight.global_scale), n_out=weight.shape[0], wformat="nvfp4")
+    return functools.partial(
+        gemm_w4a16, x, *packed, float(weight.global_scale), n_out=weight.shape[0], wformat="nvfp4"
+    )
 
 
 def _checked(prepare: Callable[[Tensor, ck.NVFP4Tensor], Launch], cycle: Cycle) -> list[Launch]:
@@ -47,8 +56,8 @@ def _checked(prepare: Callable[[Tensor, ck.NVFP4Tensor], Launch], cycle: Cycle) 
     return launches
 
 
-def fp4_peers(k: int) -> dict[str, Callable[[Cycle], list[Launch]]]:
+def fp4_peers(case: LinearCase) -> dict[str, Callable[[Cycle], list[Launch]]]:
     """Those that are installed and take this K."""
-    peers = {"Humming": _humming, **({"QuACK": _quack} if k % 64 == 0 else {})}
+    peers = {"Humming": _humming, **({"QuACK": _quack} if case.k % 64 == 0 else {})}
     installed = {name: peer for name, peer in peers.items() if importlib.util.find_spec(name.lower())}
     return {name: functools.partial(_checked, peer) for name, peer in installed.items()}

@@ -21,10 +21,12 @@ def _grouped(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
 def _columns(row: Row) -> Row:
     columns = {"case": row["case"], "time": row["us"], "floor": row["floor_us"]}
     columns["time / floor"] = row["us"] / row["floor_us"]
-    if "bar_us" in row:
+    if row.get("bar_us"):
         columns["target"] = f"{row['bar_us']:.2f} {'met' if row['us'] <= row['bar_us'] else 'MISSED'}"
     if "spaced_us" in row:
-        columns |= {"spaced": row["spaced_us"], **row.get("peers_us", {}), "config from": row["source"]}
+        columns |= {"spaced": row["spaced_us"], **row.get("peers_us", {})}
+    if "source" in row:
+        columns["config from"] = row["source"]
     return columns
 
 
@@ -42,7 +44,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     axes = figure.subplots()
     series = {"cute_kernels": [(row["floor_us"], row["us"]) for row in rows]}
     for row in rows:
-        for peer, time in row["peers_us"].items():
+        for peer, time in row.get("peers_us", {}).items():
             series.setdefault(peer, []).append((row["floor_us"], time))
     for (name, points), marker in zip(series.items(), "os^vDP", strict=False):
         axes.scatter([f for f, _ in points], [t / f for f, t in points], 18, marker=marker, label=name)
@@ -56,9 +58,11 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
 def write_pages(rows: Sequence[Row], folder: Path) -> None:
     """One page and one plot per op. A group is named "<op>: <topic>"."""
     folder.mkdir(parents=True, exist_ok=True)
-    for op, members in _grouped([{**row, "op": row["group"].partition(":")[0]} for row in rows], "op").items():
+    for op, members in _grouped(
+        [{**row, "op": row["group"].partition(":")[0]} for row in rows], "op"
+    ).items():
         gpu = members[0]["gpu"]
-        plot([row for row in members if "peers_us" in row], f"{op} on {gpu}", folder / f"{op}.png")
+        plot([row for row in members if "spaced_us" in row], f"{op} on {gpu}", folder / f"{op}.png")
         sections = [
             f"# {op}: measured times",
             f"Microseconds on {gpu} with torch {members[0]['torch']}. Written by `bench/report.py`; "

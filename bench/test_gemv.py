@@ -36,7 +36,9 @@ def test_untuned(recorder, case):
 def test_host(recorder, interface):
     arguments = GemvCase(128, 256, 1).arguments("cuda")
     call = torch.compile(ck.gemv, fullgraph=True) if interface == "torch.compile" else ck.gemv
-    options = {"out": ck.gemv(*arguments), "alpha": torch.ones(1, device="cuda")} if "out" in interface else {}
+    options = (
+        {"out": ck.gemv(*arguments), "alpha": torch.ones(1, device="cuda")} if "out" in interface else {}
+    )
     assert torch.equal(call(*arguments, **options), ck.gemv(*arguments))
     bar = None if interface == "torch.compile" else 2
     recorder.host("gemv: host time per call", interface, functools.partial(call, *arguments, **options), bar)

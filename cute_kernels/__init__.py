@@ -12,4 +12,15 @@ from .tensor import NVFP4Tensor
 
 __version__ = "0.1.0"
 
-__all__ = ["GemvConfig", "LinearConfig", "NVFP4Tensor", "Selection", "TuningTableError", "dequantize", "explain", "gemv", "linear", "quantize"]
+__all__ = [
+    "GemvConfig",
+    "LinearConfig",
+    "NVFP4Tensor",
+    "Selection",
+    "TuningTableError",
+    "dequantize",
+    "explain",
+    "gemv",
+    "linear",
+    "quantize",
+]

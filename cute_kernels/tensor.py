@@ -63,7 +63,9 @@ _pytree.register_dataclass(NVFP4Tensor, serialized_type_name=f"{__name__}.NVFP4T
 
 def check_type(name: str, value: object) -> None:
     if not isinstance(value, NVFP4Tensor):
-        raise TypeError(f"{name} must be an NVFP4Tensor, such as `quantize` returns, got {type(value).__name__}")
+        raise TypeError(
+            f"{name} must be an NVFP4Tensor, such as `quantize` returns, got {type(value).__name__}"
+        )
 
 
 def check_fields(name: str, data: Tensor, scales: Tensor, global_scale: Tensor) -> None:
@@ -72,7 +74,7 @@ def check_fields(name: str, data: Tensor, scales: Tensor, global_scale: Tensor) 
     if data.dim() == 0:
         raise ValueError(f"{name}.data must have shape (..., K/2), got ()")
     k = 2 * data.shape[-1]
-    check_k(k, f"{name}.data of shape", data)
+    check_k(k, f"{name}.data of shape", data.shape)
     check_shape(f"{name}.scales", scales, (*data.shape[:-1], k // BLOCK))
     check_global_scale(f"{name}.global_scale", global_scale, data.shape[:-1])
     check_one_device(**{f"{name}.data": data, f"{name}.scales": scales, f"{name}.global_scale": global_scale})
@@ -109,4 +111,6 @@ def _check_parts(name: str, parts: Sequence[NVFP4Tensor], free_dim: int | None =
                 raise ValueError(f"{name}[{i}] must have shape (..., N, K), got {tuple(part.shape)}")
             wanted[free_dim] = part.shape[free_dim]
         if list(part.shape) != wanted:
-            raise ValueError(f"{name}[{i}] must have shape {tuple(wanted)} like the first, got {tuple(part.shape)}")
+            raise ValueError(
+                f"{name}[{i}] must have shape {tuple(wanted)} like the first, got {tuple(part.shape)}"
+            )

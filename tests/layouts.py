@@ -21,7 +21,7 @@ def poisoned(shape, dtype, device):
 
 
 def embedded(tensor, offset=0, gap=0, step=1):
-    """A view that starts `offset` elements into poison, has `gap` more after each row, and takes each `step`th."""
+    """A view `offset` elements into poison, with `gap` more after each row, of every `step`th element."""
     strides, size = [], step
     for extent in reversed(tensor.shape):
         strides.insert(0, size)

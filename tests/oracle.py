@@ -13,7 +13,9 @@ def _minifloat(code, exponent_bits, mantissa_bits):
 
 
 E2M1 = torch.tensor([_minifloat(code, 2, 1) for code in range(16)], dtype=torch.float64)
-E4M3 = torch.tensor([math.nan if c % 128 == 127 else _minifloat(c, 4, 3) for c in range(256)], dtype=torch.float64)
+E4M3 = torch.tensor(
+    [math.nan if c % 128 == 127 else _minifloat(c, 4, 3) for c in range(256)], dtype=torch.float64
+)
 
 
 def values(data, scales):

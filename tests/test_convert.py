@@ -34,7 +34,9 @@ def assert_quantized(q, x):
     scales = nearest_code(blocks.abs().amax(-1) / (6 * factor), oracle.E4M3[:127])
     assert torch.equal(q.scales.cpu().view(torch.uint8).long(), scales)
     step = (oracle.E4M3[scales].float() * factor)[..., None]
-    codes = torch.where(step > 0, nearest_code((blocks / step).abs(), oracle.E2M1[:8]) + 8 * blocks.signbit(), 0)
+    codes = torch.where(
+        step > 0, nearest_code((blocks / step).abs(), oracle.E2M1[:8]) + 8 * blocks.signbit(), 0
+    )
     codes = codes.flatten(-2)
     assert torch.equal(q.data.cpu().long(), codes[..., 0::2] + 16 * codes[..., 1::2])
 
@@ -49,7 +51,9 @@ def wide_range(*shape, device):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("shape", [(16,), (1, 48), (24, 4112), (160, 528), (3, 3, 32), (2, 3, 70, 272)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(16,), (1, 48), (24, 4112), (160, 528), (3, 3, 32), (2, 3, 70, 272)], ids=str
+)
 def test_round_trip_with_each_matrix_own_scale(device, dtype, shape):
     x = wide_range(*shape, device=device).to(dtype)
     q = ck.quantize(x)
@@ -63,8 +67,15 @@ def test_round_trip_with_each_matrix_own_scale(device, dtype, shape):
 @pytest.mark.parametrize("global_scale", [1.0, 0.3, 1.7e-3, 1e-25, 1e25, 1e-40])
 def test_ties_and_their_neighbours_for_every_scale(device, global_scale):
     step = oracle.E4M3[1:127].float() * global_scale
-    ties = step[:, None] * torch.tensor([6, -0.0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5])
-    scale_ties = (oracle.E4M3[:126] + oracle.E4M3[1:127]).float()[:, None] * 3 * global_scale * torch.linspace(-1, 1, 16)
+    ties = step[:, None] * torch.tensor(
+        [6, -0.0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5]
+    )
+    scale_ties = (
+        (oracle.E4M3[:126] + oracle.E4M3[1:127]).float()[:, None]
+        * 3
+        * global_scale
+        * torch.linspace(-1, 1, 16)
+    )
     x = torch.cat([ties, scale_ties, 1e3 * ties])
     x = torch.cat([x, x.nextafter(2 * x), x.nextafter(0 * x)]).to(device)
     assert_quantized(ck.quantize(x, global_scale=global_scale), x)
@@ -76,8 +87,12 @@ def test_kernels_match_the_references_bit_for_bit(dtype, shape):
     x = wide_range(*shape, device="cuda").to(dtype)
     on_gpu, on_cpu = ck.quantize(x), ck.quantize(x.cpu())
     for name, field in vars(on_gpu).items():
-        assert torch.equal(field.cpu().flatten().view(torch.uint8), getattr(on_cpu, name).flatten().view(torch.uint8))
-    assert torch.equal(ck.dequantize(on_gpu, dtype).cpu().view(torch.uint8), ck.dequantize(on_cpu, dtype).view(torch.uint8))
+        assert torch.equal(
+            field.cpu().flatten().view(torch.uint8), getattr(on_cpu, name).flatten().view(torch.uint8)
+        )
+    assert torch.equal(
+        ck.dequantize(on_gpu, dtype).cpu().view(torch.uint8), ck.dequantize(on_cpu, dtype).view(torch.uint8)
+    )
 
 
 def test_zeros(device, dtype):
@@ -115,12 +130,17 @@ def test_dequantize_every_byte_with_every_scale(device, dtype):
 )
 def test_any_shape_and_strides(device, rows, blocks, dtype, varying, placed):
     x = wide_range(*rows, 16 * blocks, device=device).to(dtype)
-    factors = 0.01 + torch.rand([size if varies else 1 for size, varies in zip(rows, varying, strict=False)], device=device)
+    factors = 0.01 + torch.rand(
+        [size if varies else 1 for size, varies in zip(rows, varying, strict=False)], device=device
+    )
     moved = layouts.embedded(x, **placed[0])
     assert torch.equal(ck.quantize(moved).global_scale, ck.quantize(x).global_scale)
     q = ck.quantize(moved, global_scale=layouts.embedded(factors, **placed[1]))
     assert_quantized(q, x)
-    data, scales = layouts.embedded(q.data, **placed[2]), layouts.embedded(q.scales.view(torch.uint8), **placed[3])
+    data, scales = (
+        layouts.embedded(q.data, **placed[2]),
+        layouts.embedded(q.scales.view(torch.uint8), **placed[3]),
+    )
     assert_dequantized(ck.dequantize(ck.NVFP4Tensor(data, scales, q.global_scale), dtype), q)
 
 
@@ -132,7 +152,9 @@ def test_empty(device, shape):
 def test_quantize_makes_the_vector_for_gemv(device):
     a, b = ck.quantize(torch.randn(40, 256, device=device)), ck.quantize(torch.randn(256, device=device))
     alpha = a.global_scale * b.global_scale
-    assert_product(ck.gemv(a.data, b.data, a.scales, b.scales, alpha=alpha), a.data, b.data, a.scales, b.scales, alpha)
+    assert_product(
+        ck.gemv(a.data, b.data, a.scales, b.scales, alpha=alpha), a.data, b.data, a.scales, b.scales, alpha
+    )
 
 
 def test_as_many_experts_as_rows(device):
@@ -140,7 +162,9 @@ def test_as_many_experts_as_rows(device):
     stacked = ck.NVFP4Tensor.stack(experts)
     assert stacked.global_scale.shape == (4, 1)
     assert torch.equal(ck.dequantize(stacked), torch.stack([ck.dequantize(expert) for expert in experts]))
-    with pytest.raises(ValueError, match=r"global_scale must have one element, or the rank of \(4, 4\).*got shape \(4,\)"):
+    with pytest.raises(
+        ValueError, match=r"global_scale must have one element, or the rank of \(4, 4\).*got shape \(4,\)"
+    ):
         ck.dequantize(ck.NVFP4Tensor(stacked.data, stacked.scales, stacked.global_scale[:, 0]))
 
 
@@ -169,15 +193,35 @@ def test_tensor_is_a_pytree_and_moves(device):
         (lambda x, q: ck.quantize(x, global_scale=0.0), ValueError, "global_scale must be positive"),
         (lambda x, q: ck.quantize(x, global_scale=torch.nan), ValueError, "global_scale must be positive"),
         (lambda x, q: ck.quantize(x, global_scale="1"), TypeError, "global_scale must be a tensor"),
-        (lambda x, q: ck.quantize(x, global_scale=x[0, :3]), ValueError, "global_scale must have one element"),
+        (
+            lambda x, q: ck.quantize(x, global_scale=x[0, :3]),
+            ValueError,
+            "global_scale must have one element",
+        ),
         (lambda x, q: ck.quantize(x, global_scale=x[0, 0].to("meta")), ValueError, "global_scale must be on"),
         (lambda x, q: ck.dequantize(x), TypeError, "q must be an NVFP4Tensor"),
         (lambda x, q: ck.dequantize(q, torch.int8), TypeError, "dtype must be"),
-        (lambda x, q: ck.dequantize(ck.NVFP4Tensor(q.data, q.scales[:, :8], q.global_scale)), ValueError, "q.scales"),
-        (lambda x, q: ck.dequantize(ck.NVFP4Tensor(q.data, q.scales, 1.0)), TypeError, "q.global_scale must be"),
+        (
+            lambda x, q: ck.dequantize(ck.NVFP4Tensor(q.data, q.scales[:, :8], q.global_scale)),
+            ValueError,
+            "q.scales",
+        ),
+        (
+            lambda x, q: ck.dequantize(ck.NVFP4Tensor(q.data, q.scales, 1.0)),
+            TypeError,
+            "q.global_scale must be",
+        ),
         (lambda x, q: ck.NVFP4Tensor.cat([]), ValueError, "at least one"),
-        (lambda x, q: ck.NVFP4Tensor.cat([q, ck.quantize(x[:, :16])]), ValueError, r"shards\[1\] must have shape"),
-        (lambda x, q: ck.NVFP4Tensor.stack([q, ck.quantize(x[:2])]), ValueError, r"experts\[1\] must have shape"),
+        (
+            lambda x, q: ck.NVFP4Tensor.cat([q, ck.quantize(x[:, :16])]),
+            ValueError,
+            r"shards\[1\] must have shape",
+        ),
+        (
+            lambda x, q: ck.NVFP4Tensor.stack([q, ck.quantize(x[:2])]),
+            ValueError,
+            r"experts\[1\] must have shape",
+        ),
         (lambda x, q: q.to(torch.bfloat16), TypeError, "`dequantize` converts"),
     ],
 )

@@ -18,15 +18,19 @@ from .processes import ROOT, output, start
 def test_import_loads_no_compiler_starts_no_context_and_writes_nothing(tmp_path):
     script = """
 import sys, torch, cute_kernels
-print([name for name in ("cutlass", "tvm_ffi", "torch._dynamo") if name in sys.modules], torch.cuda.is_initialized())
+print(sorted({"cutlass", "tvm_ffi", "torch._dynamo"} & set(sys.modules)), torch.cuda.is_initialized())
 """
-    unset = dict.fromkeys(["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "CUTE_KERNELS_CACHE_DIR", "CUTE_KERNELS_TUNING_DIR"])
+    unset = dict.fromkeys(
+        ["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "CUTE_KERNELS_CACHE_DIR", "CUTE_KERNELS_TUNING_DIR"]
+    )
     assert output(start("-c", script, HOME=tmp_path, **unset)) == "[] False"
     assert not list(tmp_path.iterdir())
 
 
 def test_vendored_copy_works_beside_the_original(tmp_path):
-    shutil.copytree(ROOT / "cute_kernels", tmp_path / "engine" / "fast", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "cute_kernels", tmp_path / "engine" / "fast", ignore=shutil.ignore_patterns("__pycache__")
+    )
     script = f"""
 import sys, torch
 sys.path.append({str(tmp_path)!r})
@@ -59,7 +63,8 @@ def test_info(capsys, tuning_dir):
 
 
 @pytest.mark.parametrize(
-    ("shape", "message"), [("128,256", "a shape is M,K,BATCH"), ("0,256,1", "positive"), ("8,232,1", "K = 232")]
+    ("shape", "message"),
+    [("128,256", "a shape is M,K,BATCH"), ("0,256,1", "positive"), ("8,232,1", "K = 232")],
 )
 def test_tune_refuses_a_bad_shape(capsys, shape, message):
     assert main(["tune", "gemv", shape]) == 1
@@ -80,7 +85,9 @@ def test_tune_writes_a_table_that_calls_use(tuning_dir):
 
 @pytest.mark.gpu
 def test_tune_saves_no_wrong_candidate(capsys, monkeypatch, tuning_dir):
-    monkeypatch.setattr(GemvCase, "run", lambda _, inputs, config: ck.gemv(*inputs, alpha=1.01, config=config))
+    monkeypatch.setattr(
+        GemvCase, "run", lambda _, inputs, config: ck.gemv(*inputs, alpha=1.01, config=config)
+    )
     assert main(["tune", "gemv", "2000,64,3"]) == 1
     assert "elements are wrong" in capsys.readouterr().err
     assert not list(tuning_dir.glob("*.json"))

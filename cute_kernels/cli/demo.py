@@ -20,7 +20,7 @@ def run(_: argparse.Namespace) -> None:
     if on_gpu:
         print(f"On {cuda_device(torch.cuda.current_device()).model}. A floor only moves the same bytes.")
     else:
-        print(f"No GPU: the torch references run on the CPU, and the kernels are compiled for {_ARCH_WITHOUT_GPU}.")
+        print(f"No GPU: running the torch references on the CPU, and compiling for {_ARCH_WITHOUT_GPU}.")
     for name, case_type in CASES.items():
         case = case_type.demo()
         print(f"{name} {case}: ", end="", flush=True)

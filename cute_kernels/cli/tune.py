@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         op.add_argument("shapes", nargs="+", metavar=",".join(sizes).upper(), help=f"such as {example}")
         for option, choices in case_type.choices.items():
             default = getattr(case_type, option)
-            op.add_argument(f"--{option}", nargs="+", choices=choices, default=[default], help=f"default: {default}")
+            op.add_argument(
+                f"--{option}", nargs="+", choices=choices, default=[default], help=f"default: {default}"
+            )
         op.add_argument("--dir", type=Path, help="the table's folder; by default, that of your tuning tables")
 
 
@@ -63,7 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
     problems = [case.request().problem for case in cases]
-    precompile((k for p in problems for c in family.candidates(p, device) for k in family.kernels(p, c)), device.arch)
+    precompile(
+        (k for p in problems for c in family.candidates(p, device) for k in family.kernels(p, c)), device.arch
+    )
     for case, problem in zip(cases, problems, strict=True):
         try:
             times = _sweep(case, device)
@@ -71,7 +75,9 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{case} doesn't fit in the GPU's free memory") from None
         best = min(times, key=times.__getitem__)
         write_entry(path, family, device, problem, best, times[best])
-        print(f"{case}: {times[best]:.2f} us (heuristic: {times[family.heuristic(problem, device)]:.2f}) {best}")
+        print(
+            f"{case}: {times[best]:.2f} us (heuristic: {times[family.heuristic(problem, device)]:.2f}) {best}"
+        )
     print(f"Saved in {path}")
 
 

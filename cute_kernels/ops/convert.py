@@ -10,9 +10,8 @@ from ..kernels.gemv_nvfp4.config import BLOCK
 from ..kernels.gemv_nvfp4.convert.launch import plan_conversion, plan_global_scale
 from ..kernels.gemv_nvfp4.operands import check_k
 from ..runtime import ops
-from ..runtime.arguments import is_void
+from ..runtime.arguments import PTX_TYPES, check_dtype, check_dtype_choice, check_one_device, is_void
 from ..runtime.runner import Prepared, Runner
-from ..runtime.arguments import PTX_TYPES, check_dtype, check_dtype_choice, check_one_device
 from ..tensor import NVFP4Tensor, check_fields, check_global_scale, check_type
 
 
@@ -54,7 +53,7 @@ def _check_dense(x: Tensor) -> None:
     check_one_device(x=x)
     if x.dim() == 0:
         raise ValueError("x must have shape (..., K), got ()")
-    check_k(x.shape[-1], "x of shape", x)
+    check_k(x.shape[-1], "x of shape", x.shape)
 
 
 def _check_packed(data: Tensor, scales: Tensor, global_scale: Tensor, dtype: torch.dtype) -> None:
@@ -91,13 +90,17 @@ def _prepare_quantize(x: Tensor, global_scale: Tensor, scales: Tensor, *_: None)
     return Prepared.like(data, lambda x, global_scale, scales, data: convert(x, data, scales, global_scale))
 
 
-def _prepare_dequantize(data: Tensor, scales: Tensor, global_scale: Tensor, _: None, dtype: torch.dtype) -> Prepared:
+def _prepare_dequantize(
+    data: Tensor, scales: Tensor, global_scale: Tensor, _: None, dtype: torch.dtype
+) -> Prepared:
     _check_packed(data, scales, global_scale, dtype)
     dense = _new_dense(data, dtype, "meta")
     if is_void(data):
         return Prepared.like(dense, lambda *_: None)
     convert = plan_conversion("dequantize", dense, data, scales, global_scale)
-    return Prepared.like(dense, lambda data, scales, global_scale, out: convert(out, data, scales, global_scale))
+    return Prepared.like(
+        dense, lambda data, scales, global_scale, out: convert(out, data, scales, global_scale)
+    )
 
 
 _global_scale: Runner[None] = Runner(_prepare_global_scale)
@@ -118,7 +121,9 @@ def _run_dequantize(data: Tensor, scales: Tensor, global_scale: Tensor, dtype: t
     return _dequantize((data, scales, global_scale), None, dtype)
 
 
-_global_scale_op = ops.define("default_global_scale(Tensor x) -> Tensor", _run_global_scale, _new_global_scale)
+_global_scale_op = ops.define(
+    "default_global_scale(Tensor x) -> Tensor", _run_global_scale, _new_global_scale
+)
 _quantize_op = ops.define(
     "quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)",
     _run_quantize,

@@ -17,10 +17,9 @@ from ..kernels.gemv_nvfp4.operands import (
     result_layout,
 )
 from ..runtime import ops
-from ..runtime.arguments import is_void
-from ..runtime.runner import Prepared, Runner
-from ..runtime.arguments import check_dtype, check_dtype_choice, check_one_device, check_out
+from ..runtime.arguments import check_dtype, check_dtype_choice, check_one_device, check_out, is_void
 from ..runtime.family import config_from_ints, config_to_ints
+from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from . import explain
 
@@ -71,7 +70,13 @@ def _split_alpha(alpha: object) -> tuple[Tensor | None, float]:
 
 
 def _check(
-    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, out: Tensor | None, options: _Options
+    a: Tensor,
+    b: Tensor,
+    sfa: Tensor,
+    sfb: Tensor,
+    alphas: Tensor | None,
+    out: Tensor | None,
+    options: _Options,
 ) -> torch.dtype:
     """Returns the result's dtype."""
     out_dtype, config = options
@@ -103,7 +108,13 @@ def _fill_empty_sum(*args: Any) -> None:
 
 
 def _prepare(
-    a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, alphas: Tensor | None, out: Tensor | None, options: _Options
+    a: Tensor,
+    b: Tensor,
+    sfa: Tensor,
+    sfb: Tensor,
+    alphas: Tensor | None,
+    out: Tensor | None,
+    options: _Options,
 ) -> Prepared:
     dtype = _check(a, b, sfa, sfb, alphas, out, options)
     shape, strides = result_layout(a, b)
@@ -149,6 +160,8 @@ def _fake(a: Tensor, b: Tensor, *args: Any) -> Tensor:
 
 _INPUTS = "Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor? alphas, float alpha"
 _gemv_op = ops.define(f"gemv({_INPUTS}, ScalarType out_dtype, int[]? config) -> Tensor", _run_op, _fake)
-_gemv_out_op = ops.define(f"gemv_out({_INPUTS}, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None)
+_gemv_out_op = ops.define(
+    f"gemv_out({_INPUTS}, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None
+)
 ops.refuse_backward(_gemv_op, "gemv")
 explain.register(gemv, _describe)

@@ -10,10 +10,9 @@ from ..kernels.gemv_nvfp4.linear.config import KernelConfig
 from ..kernels.gemv_nvfp4.linear.dense import Slabs
 from ..kernels.gemv_nvfp4.linear.launch import matrix_shape
 from ..runtime import ops
-from ..runtime.arguments import is_void
-from ..runtime.runner import Prepared, Runner
-from ..runtime.arguments import check_dtype, check_one_device, check_out, check_shape
+from ..runtime.arguments import check_dtype, check_one_device, check_out, check_shape, is_void
 from ..runtime.family import config_from_ints, config_to_ints
+from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from ..tensor import NVFP4Tensor, check_fields, check_type
 from . import explain
@@ -98,22 +97,30 @@ def _prepare(
         return Prepared.like(new, _fill_empty_sum)
     if not x.is_cuda:
         return Prepared.like(new, _fill_by_reference)
-    return Prepared.like(new, launch.plan(x, data, scales, global_scale, bias, new if out is None else out, config))
+    return Prepared.like(
+        new, launch.plan(x, data, scales, global_scale, bias, new if out is None else out, config)
+    )
 
 
-def _prepare_input_gradient(gradient: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, *_: None) -> Prepared:
+def _prepare_input_gradient(
+    gradient: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, *_: None
+) -> Prepared:
     new = gradient.new_empty((gradient.shape[0], 2 * data.shape[1]), device="meta")
     if is_void(gradient) or is_void(data):
         return Prepared.like(new, lambda *args: args[-1].zero_())
     slabs = Slabs(data, scales, global_scale, gradient.dtype, dim=1)
-    return Prepared.like(new, lambda *args: slabs.multiply(*args[:4], None, args[4]))
+    return Prepared.like(
+        new, lambda rows, data, scales, factor, out: slabs.multiply(rows, data, scales, factor, None, out)
+    )
 
 
 _run: Runner[KernelConfig | None] = Runner(_prepare)
 _run_input_gradient: Runner[None] = Runner(_prepare_input_gradient)
 
 
-def _describe(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> explain.Request:
+def _describe(
+    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> explain.Request:
     check_type("weight", weight)
     _check(x, weight.data, weight.scales, weight.global_scale, bias, out, None)
     return explain.Request(launch.FAMILY, launch.problem_of(x, weight.data, weight.scales), x.device)
@@ -130,7 +137,11 @@ def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     weights, wanted = ctx.saved_tensors, ctx.needs_input_grad
     rows = gradient.reshape(matrix_shape(gradient))
-    for_x = _input_gradient_op(rows, *weights).unflatten(0, (*gradient.shape[:-1], 1)).squeeze(-2) if wanted[0] else None
+    for_x = (
+        _input_gradient_op(rows, *weights).unflatten(0, (*gradient.shape[:-1], 1)).squeeze(-2)
+        if wanted[0]
+        else None
+    )
     for_weights = [
         ops.no_backward(gradient, field.shape, field.dtype, "linear's weight") if needed else None
         for field, needed in zip(weights, wanted[1:4], strict=True)
@@ -145,7 +156,9 @@ _linear_op = ops.define(
     lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[0])),
 )
 _linear_out_op = ops.define(
-    f"linear_out(Tensor x, {_WEIGHT}, Tensor? bias, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None
+    f"linear_out(Tensor x, {_WEIGHT}, Tensor? bias, Tensor(a!) out, int[]? config) -> ()",
+    _run_out_op,
+    lambda *_: None,
 )
 _input_gradient_op = ops.define(
     f"linear_input_gradient(Tensor gradient, {_WEIGHT}) -> Tensor",

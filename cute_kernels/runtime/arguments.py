@@ -43,7 +43,9 @@ def check_one_device(**tensors: Tensor | None) -> None:
 def check_out(out: Tensor, shape: Sequence[int], dtypes: Collection[torch.dtype]) -> None:
     check_dtype("out", out, dtypes)
     check_shape("out", out, shape)
-    if out.numel() and any(size > 1 and step == 0 for size, step in zip(out.shape, out.stride(), strict=True)):
+    if out.numel() and any(
+        size > 1 and step == 0 for size, step in zip(out.shape, out.stride(), strict=True)
+    ):
         raise ValueError(f"out must give each element its own memory, got an expanded tensor: {out.stride()}")
 
 
@@ -64,7 +66,9 @@ def _address(tensor: Tensor) -> int:
 def is_aligned(tensor: Tensor, nbytes: int, dense_dims: int = 1) -> bool:
     """Whether every slice along the last `dense_dims` dimensions starts on a multiple of `nbytes`."""
     outer = zip(tensor.shape[:-dense_dims], tensor.stride(), strict=False)
-    return _address(tensor) % nbytes == 0 and all(size == 1 or step * tensor.itemsize % nbytes == 0 for size, step in outer)
+    return _address(tensor) % nbytes == 0 and all(
+        size == 1 or step * tensor.itemsize % nbytes == 0 for size, step in outer
+    )
 
 
 def byte_span(tensor: Tensor) -> int:
@@ -85,7 +89,12 @@ class Input:
     """How a kernel that needs dense, aligned rows reads an argument: in place, or else from a copy."""
 
     def __init__(
-        self, tensor: Tensor, shape: Sequence[int], alignment: int, dense_dims: int = 1, short_dim: int | None = None
+        self,
+        tensor: Tensor,
+        shape: Sequence[int],
+        alignment: int,
+        dense_dims: int = 1,
+        short_dim: int | None = None,
     ) -> None:
         """The kernel sees `tensor` with `shape`, and holds the stride of `short_dim` in 32 bits."""
         view = viewed(tensor, shape)
@@ -106,7 +115,9 @@ class Input:
         if not self.copied:
             return tensor
         # torch can't copy packed fp4 as such.
-        return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).clone(memory_format=torch.contiguous_format)
+        return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).clone(
+            memory_format=torch.contiguous_format
+        )
 
 
 def is_void(tensor: Tensor) -> bool:

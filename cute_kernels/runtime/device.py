@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -46,6 +47,6 @@ def typical_device(arch: str) -> Device:
 
 @functools.cache
 def cuda_device(index: int) -> Device:
-    facts = torch.cuda.get_device_properties(index)
+    facts: Any = torch.cuda.get_device_properties(index)
     arch = f"sm_{facts.major}{facts.minor}{'a' if facts.major >= 9 else ''}"
     return Device(facts.name, arch, facts.multi_processor_count, facts.shared_memory_per_block_optin)

@@ -43,7 +43,9 @@ no_backward = define(
 
 def refuse_backward(op: Any, name: str) -> None:
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.wanted = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+        ctx.wanted = [
+            (x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs
+        ]
 
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(wanted and no_backward(gradient, *wanted, name) for wanted in ctx.wanted)
@@ -69,5 +71,6 @@ def is_traced() -> bool:
 def needs_dispatcher(*tensors: Tensor) -> bool:
     """False for a plain eager call without gradients, which saves host time by running directly."""
     return is_traced() or any(
-        type(t) not in _PLAIN_TYPES or t.is_neg() or (t.requires_grad and torch.is_grad_enabled()) for t in tensors
+        type(t) not in _PLAIN_TYPES or t.is_neg() or (t.requires_grad and torch.is_grad_enabled())
+        for t in tensors
     )

@@ -53,7 +53,9 @@ class Runner(Generic[OptionsT]):
         self._plans: dict[Hashable, list[_Plan]] = {}
         _runners.add(self)
 
-    def __call__(self, inputs: tuple[Any, ...], out: Tensor | None, options: OptionsT, *scalars: float) -> Tensor:
+    def __call__(
+        self, inputs: tuple[Any, ...], out: Tensor | None, options: OptionsT, *scalars: float
+    ) -> Tensor:
         """For the op's torch.library implementation."""
         result: Tensor = self.shortcut(inputs, out, options, scalars, dispatched=True)
         return result

@@ -28,7 +28,10 @@ def check_config_type(family: KernelFamily[Any, Any], config: object) -> None:
 
 
 def select(
-    family: KernelFamily[ProblemT, ConfigT], problem: ProblemT, device: Device, override: ConfigT | None = None
+    family: KernelFamily[ProblemT, ConfigT],
+    problem: ProblemT,
+    device: Device,
+    override: ConfigT | None = None,
 ) -> Selection[ConfigT]:
     if override is not None:
         check_config_type(family, override)

@@ -41,7 +41,9 @@ def key_of(problem: Any) -> str:
     return ",".join(f"{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in values.items())
 
 
-def read_table(path: Path, family: KernelFamily[ProblemT, ConfigT], device: Device) -> dict[ProblemT, ConfigT]:
+def read_table(
+    path: Path, family: KernelFamily[ProblemT, ConfigT], device: Device
+) -> dict[ProblemT, ConfigT]:
     """Every entry, each checked. A file that doesn't exist is an empty table."""
     table: dict[ProblemT, ConfigT] = {}
     for key, entry in _read_document(path, family, device)["entries"].items():
@@ -119,7 +121,9 @@ def _parse_key(key: str, family: KernelFamily[ProblemT, Any]) -> ProblemT:
     pairs: list[tuple[str, Any]] = []
     for part in key.split(","):
         name, _, text = (piece.strip() for piece in part.partition("="))
-        pairs.append((name, int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text)))
+        pairs.append(
+            (name, int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text))
+        )
     problem = from_fields(family.problem_type, _without_repeats(pairs))
     if (bucket := family.bucket(problem)) != problem:
         raise ValueError(f"no call would use it, since this problem is looked up as {key_of(bucket)!r}")

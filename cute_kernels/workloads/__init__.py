@@ -4,4 +4,6 @@ from .base import Case
 from .gemv import GemvCase
 from .linear import LinearCase
 
+__all__ = ["CASES", "Case"]
+
 CASES: dict[str, type[Case]] = {"gemv": GemvCase, "linear": LinearCase}

@@ -21,11 +21,6 @@ class Case(abc.ABC):
     # The values of each option that is a string.
     choices: ClassVar[Mapping[str, Sequence[str]]] = {}
 
-    def __post_init__(self) -> None:
-        k = vars(self).get("k", 0)
-        if k % 16:
-            raise ValueError(f"K must be a multiple of 16, got K = {k}")
-
     @classmethod
     @abc.abstractmethod
     def demo(cls) -> "Case":

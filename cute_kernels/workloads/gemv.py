@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.gemv_nvfp4 import reference
 from ..kernels.gemv_nvfp4.config import BLOCK
-from ..kernels.gemv_nvfp4.operands import Operands, batch_first, swizzled_shape
+from ..kernels.gemv_nvfp4.operands import Operands, batch_first, check_k, swizzled_shape
 from ..ops.gemv import gemv
 from .base import Case, rounding_tolerance
 
@@ -41,6 +41,9 @@ class GemvCase(Case):
 
     op = gemv
     choices: ClassVar[Mapping[str, Sequence[str]]] = {"scales": ("plain", "swizzled")}
+
+    def __post_init__(self) -> None:
+        check_k(self.k, "the shape", (self.m, self.k, self.batch))
 
     @classmethod
     def demo(cls) -> "GemvCase":

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..kernels.gemv_nvfp4.config import BLOCK
 from ..kernels.gemv_nvfp4.linear import reference
+from ..kernels.gemv_nvfp4.operands import check_k
 from ..ops.linear import linear
 from ..tensor import NVFP4Tensor
 from .base import Case, rounding_tolerance
@@ -18,7 +19,15 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # (N, K) of the layers in the shipped table.
 TUNED_LAYERS = [(7168, 16384), (28672, 4096), (4096, 14336), (4096, 4096), (2048, 2048)]
 # Kept out of every tuning table and of the sweeps behind the heuristic, which they put to the test.
-UNTUNED_LAYERS = [(5120, 27648), (37888, 3584), (3584, 18944), (5120, 2880), (1536, 8960), (896, 4864), (8192, 7392)]
+UNTUNED_LAYERS = [
+    (5120, 27648),
+    (37888, 3584),
+    (3584, 18944),
+    (5120, 2880),
+    (1536, 8960),
+    (896, 4864),
+    (8192, 7392),
+]
 
 
 def random_weight(n: int, k: int, device: str) -> NVFP4Tensor:
@@ -36,6 +45,9 @@ class LinearCase(Case):
     op = linear
     choices: ClassVar[Mapping[str, Sequence[str]]] = {"dtype": tuple(DTYPES)}
 
+    def __post_init__(self) -> None:
+        check_k(self.k, "the shape", (self.tokens, self.n, self.k))
+
     @classmethod
     def demo(cls) -> "LinearCase":
         return cls(8, 4096, 14336)
@@ -49,7 +61,9 @@ class LinearCase(Case):
         exact = reference.linear(x, w.data, w.scales, w.global_scale, None)
         magnitude = reference.linear(x.abs(), w.data & 0x77, w.scales, w.global_scale, None)
         tolerance = rounding_tolerance(exact, magnitude, x.dtype)
-        if self.tokens > 64:  # Each weight may have been rounded to x's dtype; such errors add as a random walk.
+        if (
+            self.tokens > 64
+        ):  # Each weight may have been rounded to x's dtype; such errors add as a random walk.
             tolerance += 16 * torch.finfo(x.dtype).eps * magnitude / self.k**0.5
         return exact, tolerance
 

@@ -28,7 +28,9 @@ class Problem:
             raise ValueError(f"k must be a multiple of {BLOCK}, and of {2 * BLOCK} if aligned, got {self.k}")
         # The kernel counts rows and chunks in 32 bits.
         if self.slots * self.batch >= 2**31:
-            raise ValueError(f"M * L must be below 2**31, padding included, got M = {self.m} and L = {self.batch}")
+            raise ValueError(
+                f"M * L must be below 2**31, padding included, got M = {self.m} and L = {self.batch}"
+            )
         if self.k >= 2**29:
             raise ValueError(f"K must be below 2**29, got {self.k}")
 
@@ -59,7 +61,6 @@ class KernelConfig:
     prefetch_kib: int = 0
     # and whether the next kernel may start as soon as all blocks have, rather than when they have ended.
     release: bool = True
-    mode: int = 0
 
     def __post_init__(self) -> None:
         check_field_types(self)
@@ -72,12 +73,13 @@ class KernelConfig:
             raise ValueError(f"prefetch_kib must not be negative, got {self.prefetch_kib}")
         if team < self.rows or (WARP % team and team % WARP):
             raise ValueError(
-                f"threads_per_row must divide {WARP} or be a multiple of it, and be at least rows = {self.rows}, "
-                f"got {team}"
+                f"threads_per_row must divide {WARP} or be a multiple of it, "
+                f"and be at least rows = {self.rows}, got {team}"
             )
         if not WARP <= block <= 1024 or block % WARP or block % team:
             raise ValueError(
-                f"block_threads must be a multiple of {WARP} and of threads_per_row = {team}, up to 1024, got {block}"
+                f"block_threads must be a multiple of {WARP} and of threads_per_row = {team}, "
+                f"up to 1024, got {block}"
             )
 
 

@@ -31,7 +31,7 @@ class Addresses(NamedTuple):
 
 
 class Team(NamedTuple):
-    """Where a team's rows start."""
+    """Where a team's rows, or its chunks of them, start."""
 
     a: list[Int64]
     sfa: list[Int64]
@@ -69,7 +69,7 @@ class Gemv:
         self.chunk_blocks = 2 if aligned else 1
         self.chunk_bytes = 8 * self.chunk_blocks
 
-    def row_of(self, slot: Uint32) -> Uint32:
+    def row_of(self, slot: Uint32 | int) -> Uint32:
         """Teams take consecutive slots, which are rows in the order that their scales are stored.
 
         Swizzled, that is 0, 32, 64, 96, 1, 33, ..., so one 16-byte load has the scales of four rows.
@@ -84,7 +84,10 @@ class Gemv:
         rows = [minimum(first + self.row_of(i), Uint32(geometry.m - 1)) for i in range(self.config.rows)]
         a, sfa = at.a + batch * geometry.a_batch, at.sfa + batch * geometry.sfa_batch
         if self.swizzled:
-            scales = [memory.advance(sfa, slot // TILE_ROWS, Uint32(geometry.sfa_row)) + slot % TILE_ROWS * TILE_BLOCKS]
+            scales = [
+                memory.advance(sfa, slot // TILE_ROWS, Uint32(geometry.sfa_row))
+                + slot % TILE_ROWS * TILE_BLOCKS
+            ]
         else:
             scales = [memory.advance(sfa, row, Uint32(geometry.sfa_row)) for row in rows]
         return Team(
@@ -116,14 +119,18 @@ class Gemv:
         for name in ("b", "sfb", "a", "sfa"):
             base, share = getattr(at, name), getattr(geometry, f"{name}_share")
             start = base + Int64(block) * share
-            memory.prefetch_range(start, cutlass.min(start + share, base + getattr(geometry, f"{name}_prefetch")))
+            memory.prefetch_range(
+                start, cutlass.min(start + share, base + getattr(geometry, f"{name}_prefetch"))
+            )
 
     def load(self, team: Team, index: Uint32) -> Chunk:
         at = self.chunk_addresses(team, index)
-        a = [memory.load(row, self.chunk_bytes, streaming=self.config.mode & 1 == 0) for row in at.a]
+        # Rows that aren't aligned share sectors with the next step and the next row, so they go through L1.
+        a = [memory.load(row, self.chunk_bytes, streaming=self.chunk_blocks == 2) for row in at.a]
         if self.swizzled:
             nbytes = TILE_BLOCKS * min(self.config.rows, 4)
-            sfa = [word for tile in at.sfa for word in memory.load(tile, nbytes)]
+            # A team takes a few bytes of each tile, and its neighbours the rest.
+            sfa = [word for tile in at.sfa for word in memory.load(tile, nbytes, widely=True)]
         else:
             sfa = [memory.load(row, self.chunk_blocks)[0] for row in at.sfa]
         return Chunk(a, sfa, memory.load(at.b, self.chunk_bytes), memory.load(at.sfb, self.chunk_blocks)[0])
@@ -133,6 +140,7 @@ class Gemv:
         weight = Uint32(select_(index < chunks, quarter, Uint32(0)))
         vector = [quad for word in chunk.b for quad in nvfp4.e2m1_to_int8(word)]
         vector_scales = floats.multiply(nvfp4.e4m3_to_f16_pair(chunk.sfb, self.arch), weight, "f16")
+        # A swizzled word has four scales of a row.
         shift = minimum(index, chunks - 1) * self.chunk_blocks % TILE_BLOCKS * 8
         updated = []
         for total, row, packed in zip(sums, chunk.a, chunk.sfa, strict=True):
@@ -157,7 +165,7 @@ class Gemv:
         start = Uint32(0)
         while start < chunks:
             step = self.load_step(team, start + first, chunks)
-            # Keeps all loads in flight together. The assembler would save registers by moving each to its use.
+            # Keeps all loads in flight together. The assembler would move each down to its use.
             cute.arch.sync_warp()
             if start + first < chunks:
                 for i in cutlass.range_constexpr(unroll):
@@ -235,7 +243,7 @@ class Gemv:
             grid=[geometry.blocks],
             block=[config.block_threads],
             stream=stream,
-            use_pdl=overlap.supported(self.arch) and config.mode & 2 == 0,
+            use_pdl=overlap.supported(self.arch),
         )
 
 

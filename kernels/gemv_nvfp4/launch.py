@@ -60,21 +60,24 @@ def problem_of(operands: Operands) -> Problem:
     return Problem(m, 2 * half_k, batch, operands.sfa_swizzled, aligned)
 
 
-def _prefetches(layouts: Sequence[Tensor], config: KernelConfig, blocks: int) -> list[int]:
-    """For each operand, how many bytes to prefetch and how many of them each of `blocks` asks for."""
+def _prefetches(layouts: Sequence[Tensor], config: KernelConfig, blocks: int) -> dict[str, int]:
+    """Geometry's fields: for each operand, how many bytes to prefetch, and each of `blocks`' share."""
     a, _, sfa, _ = layouts
     fraction = min(1.0, 1024 * config.prefetch_kib / (a.numel() + sfa.numel()))
-    sizes = []
-    for layout, is_vector in zip(layouts, (False, True, False, True), strict=True):
+    fields = {"prefetch_blocks": blocks if config.prefetch_kib else 0}
+    for name, layout in zip(Operands._fields, layouts, strict=True):
         span = byte_span(layout)
         mostly_gaps = span > 2 * layout.numel() + a.numel() // 8
         # The first rows already need a whole vector.
-        size = 0 if mostly_gaps else math.ceil(span * max(fraction, is_vector / a.shape[0]))
-        sizes += [size, 128 * ceil_div(size, 128 * blocks)]
-    return sizes
+        wanted = max(fraction, 1 / a.shape[0]) if name in ("b", "sfb") else fraction
+        size = 0 if mostly_gaps else math.ceil(span * wanted)
+        fields |= {f"{name}_prefetch": size, f"{name}_share": 128 * ceil_div(size, 128 * blocks)}
+    return fields
 
 
-def plan(operands: Operands, alpha: Tensor | None, out: Tensor, config: KernelConfig | None) -> Callable[..., None]:
+def plan(
+    operands: Operands, alpha: Tensor | None, out: Tensor, config: KernelConfig | None
+) -> Callable[..., None]:
     """The `Prepared.fill` for every call whose arguments are laid out as these. No size may be 0."""
     problem, device = problem_of(operands), cuda_device(operands.a.device.index)
     config = select(FAMILY, problem, device, config).config
@@ -83,16 +86,16 @@ def plan(operands: Operands, alpha: Tensor | None, out: Tensor, config: KernelCo
     out = result_batch_first(out)
     teams_per_batch = ceil_div(problem.slots, config.rows)
     blocks = ceil_div(teams_per_batch * problem.batch, config.block_threads // config.threads_per_row)
-    prefetch_blocks = min(blocks, device.sm_count)
+    multiplier, shift = reciprocal(teams_per_batch)
     geometry = Geometry(
-        problem.m,
-        problem.chunks,
-        blocks,
-        teams_per_batch * problem.batch,
-        teams_per_batch,
-        *reciprocal(teams_per_batch),
-        *_prefetches(layouts, config, prefetch_blocks),
-        prefetch_blocks=prefetch_blocks if config.prefetch_kib else 0,
+        m=problem.m,
+        chunks=problem.chunks,
+        blocks=blocks,
+        teams=teams_per_batch * problem.batch,
+        teams_per_batch=teams_per_batch,
+        batch_multiplier=multiplier,
+        batch_shift=shift,
+        **_prefetches(layouts, config, min(blocks, device.sm_count)),
         release=config.release,
         a_batch=a.stride(0),
         a_row=a.stride(1),

@@ -1,5 +1,6 @@
 """gemv's three call forms, checked and reduced to one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,9 +36,9 @@ def swizzled_shape(rows: int, k: int, batch: int) -> tuple[int, ...]:
     return 32, 4, ceil_div(rows, TILE_ROWS), TILE_BLOCKS, ceil_div(k // BLOCK, TILE_BLOCKS), batch
 
 
-def check_k(k: int, source: str, tensor: Tensor) -> None:
+def check_k(k: int, source: str, shape: Sequence[int]) -> None:
     if k % BLOCK:
-        raise ValueError(f"K must be a multiple of {BLOCK}, got K = {k} from {source} {tuple(tensor.shape)}")
+        raise ValueError(f"K must be a multiple of {BLOCK}, got K = {k} from {source} {tuple(shape)}")
 
 
 def check_operands(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor) -> None:
@@ -52,12 +53,14 @@ def check_operands(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor) -> None:
     if a.dim() != (2 if form == SINGLE else 3):
         raise ValueError(f"a must have shape {a_shapes[form]} when b is {form}-D, got {tuple(a.shape)}")
     k = 2 * a.shape[1 if form == CUTLASS_ORDER else -1]
-    check_k(k, f"a of shape {a_shapes[form]} =", a)
+    check_k(k, f"a of shape {a_shapes[form]} =", a.shape)
     if form == CUTLASS_ORDER:
         m, _, batch = a.shape
         check_shape("b", b, *((n, k // 2, batch) for n in (1, TILE_ROWS)))
         check_shape("sfa", sfa, (m, k // BLOCK, batch), swizzled_shape(m, k, batch))
-        check_shape("sfb", sfb, *((n, k // BLOCK, batch) for n in (1, TILE_ROWS)), swizzled_shape(1, k, batch))
+        check_shape(
+            "sfb", sfb, *((n, k // BLOCK, batch) for n in (1, TILE_ROWS)), swizzled_shape(1, k, batch)
+        )
     else:
         check_shape("b", b, (*a.shape[:-2], k // 2))
         check_shape("sfa", sfa, (*a.shape[:-1], k // BLOCK))

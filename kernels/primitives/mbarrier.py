@@ -38,5 +38,7 @@ def copy_bulk(target: Uint32, source: Int64, nbytes: int, barrier: Uint32) -> No
 def wait(barrier: Uint32, parity: Uint32, arch: str) -> None:
     """Until the phase of this parity has ended. On a new barrier, parity 1 counts as ended."""
     test = "try_wait" if capability(arch) >= 90 else "test_wait"
-    code = f"{{ .reg .pred done; again: mbarrier.{test}.parity.shared.b64 done, [$0], $1; @!done bra again; }}"
+    code = (
+        f"{{ .reg .pred done; again: mbarrier.{test}.parity.shared.b64 done, [$0], $1; @!done bra again; }}"
+    )
     asm_many(code, [], barrier, parity, volatile=True)

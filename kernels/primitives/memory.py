@@ -14,14 +14,23 @@ def advance(address: Int64, count: Uint32, size: Uint32 | int) -> Int64:
     return asm("mad.wide.u32 $0, $1, $2, $3;", Int64, count, size, address)
 
 
-def load(address: Int64, nbytes: int, *, streaming: bool = False, where: Boolean | None = None) -> list[Uint32]:
+def load(
+    address: Int64,
+    nbytes: int,
+    *,
+    streaming: bool = False,
+    widely: bool = False,
+    where: Boolean | None = None,
+) -> list[Uint32]:
     """`nbytes` aligned bytes as zero-extended words. `streaming` data is read once, so it skips L1.
+
+    `widely` brings the 256 bytes around them into L2, which memory serves better than many small reads.
 
     A thread whose `where` is false reads nothing and gets zeros. These are not `.nc` loads, because the
     assembler may move those ahead of `griddepcontrol.wait`.
     """
     words = max(nbytes // 4, 1)
-    hint = ".L1::no_allocate" if streaming else ""
+    hint = ".L1::no_allocate" * streaming + ".L2::256B" * widely
     code = f"ld.global{hint}.{ACCESS_TYPES[nbytes]} {registers(0, words)}, [${words}];"
     if where is None:
         return asm_many(code, [Uint32] * words, address, volatile=True)
@@ -31,11 +40,13 @@ def load(address: Int64, nbytes: int, *, streaming: bool = False, where: Boolean
 
 
 def store(address: Int64, words: Sequence[Uint32], nbytes: int) -> None:
-    asm_many(f"st.global.{ACCESS_TYPES[nbytes]} [$0], {registers(1, len(words))};", [], address, *words, volatile=True)
-
-
-def prefetch_l2(address: Int64) -> None:
-    asm_many("prefetch.global.L2 [$0];", [], address, volatile=True)
+    asm_many(
+        f"st.global.{ACCESS_TYPES[nbytes]} [$0], {registers(1, len(words))};",
+        [],
+        address,
+        *words,
+        volatile=True,
+    )
 
 
 def prefetch_range(start: Int64, end: Int64) -> None:

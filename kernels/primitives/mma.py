@@ -22,9 +22,9 @@ def mma_16x8x16(a: Sequence[Uint32], b: Sequence[Uint32], c: Sequence[Float32], 
 def group_mma(a: Sequence[Uint32], b_at: Uint32, c: Sequence[Float32], dtype: str) -> list[Float32]:
     """Starts `a @ b + c` on four warps together, each with 16 rows as in `mma_16x8x16`. Needs sm_90a.
 
-    `c` has four values for each 8 columns. `b` stays in shared memory, at 16 * `b_at`: a column is 32 bytes of a 128-byte
-    line, whose 16-byte pieces are swizzled by the line's number. Call it between `group_begin` and
-    `group_commit`, and leave `c` alone until `group_wait`.
+    `c` has four values for each 8 columns. `b` stays in shared memory, at 16 * `b_at`: a column is 32
+    bytes of a 128-byte line, whose 16-byte pieces are swizzled by the line's number. Call it between
+    `group_begin` and `group_commit`, and leave `c` alone until `group_wait`.
     """
     count = len(c)
     # The descriptor's high word says: 128-byte swizzle, and 1024 bytes from one 8 columns to the next.

@@ -41,7 +41,9 @@ def e4m3_to_f16_pair(scales: Uint32, arch: str) -> Uint32:
     magnitudes = (spread & 0x7F007F00) >> 1
     # Only NaN's magnitude, 0x7F, carries into the top exponent bit, and setting that makes it a NaN.
     nans = (magnitudes + 0x00800080) & 0x40004000
-    return floats.multiply((spread & Uint32(0x80008000)) | magnitudes | nans, floats.power_of_two(8, "f16"), "f16")
+    return floats.multiply(
+        (spread & Uint32(0x80008000)) | magnitudes | nans, floats.power_of_two(8, "f16"), "f16"
+    )
 
 
 # `scaled_pairs` gives values that are too small by 2 to this power.
@@ -52,10 +54,13 @@ def pair_scales(scales: Uint32, dtype: str, arch: str) -> list[Uint32]:
     """The word's two low bytes, each as the `scale` of `scaled_pairs`."""
     both = e4m3_to_f16_pair(scales, arch)
     if dtype == "bf16":
-        both = permute_bytes(*map(as_bits, floats.unpack(both, "f16")), 0x7632)
+        first, second = floats.unpack(both, "f16")
+        both = permute_bytes(as_bits(first), as_bits(second), 0x7632)
     # As much of the exponent bias as can be undone without overflowing 448.
     bias = 126 if dtype == "bf16" else 14
-    return floats.spread(floats.multiply(both, floats.power_of_two(bias - PAIR_EXPONENT[dtype], dtype), dtype))
+    return floats.spread(
+        floats.multiply(both, floats.power_of_two(bias - PAIR_EXPONENT[dtype], dtype), dtype)
+    )
 
 
 def scaled_pairs(nibbles: Uint32, scale: Uint32, dtype: str) -> list[Uint32]:

@@ -11,7 +11,9 @@ GeometryT = TypeVar("GeometryT", bound=NamedTuple)
 _CONSTRAINTS = {Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 
 
-def asm_many(code: str, results: Sequence[Any], *operands: Any, volatile: bool = False, updated: Sequence[Any] = ()) -> list[Any]:
+def asm_many(
+    code: str, results: Sequence[Any], *operands: Any, volatile: bool = False, updated: Sequence[Any] = ()
+) -> list[Any]:
     """`$0`, `$1`, ... name the results and then the operands. A Python int is passed as a Uint32.
 
     Whatever touches memory must be `volatile`, which keeps it in order with barriers and other accesses.

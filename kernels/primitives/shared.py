@@ -16,7 +16,10 @@ def load(address: Uint32, nbytes: int, *, cluster_rank: int | None = None) -> li
     """From this block, or from the same address in the cluster's block `cluster_rank`."""
     space = "shared"
     if cluster_rank is not None:
-        space, address = "shared::cluster", asm("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, cluster_rank)
+        space, address = (
+            "shared::cluster",
+            asm("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, cluster_rank),
+        )
     words = max(nbytes // 4, 1)
     code = f"ld.{space}.{ACCESS_TYPES[nbytes]} {registers(0, words)}, [${words}];"
     return asm_many(code, [Uint32] * words, address, volatile=True)

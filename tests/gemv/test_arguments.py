@@ -57,7 +57,9 @@ def test_k_of_232_is_refused(device):
 
 def test_several_vectors_are_refused(device):
     arguments = named(device, "padded vector")
-    with pytest.raises(ValueError, match=r"b must have shape \(1, 32, 2\) or \(128, 32, 2\), got \(4, 32, 2\)"):
+    with pytest.raises(
+        ValueError, match=r"b must have shape \(1, 32, 2\) or \(128, 32, 2\), got \(4, 32, 2\)"
+    ):
         ck.gemv(**{**arguments, "b": arguments["b"][:4]})
 
 
@@ -106,7 +108,10 @@ def test_backward_raises(device, compiled):
 
 def test_out_with_a_gradient_raises_unless_grad_is_off(device):
     inputs = operands(8, 64, 2, device)
-    options = {"alpha": torch.ones(1, device=device, requires_grad=True), "out": torch.zeros(2, 8, device=device)}
+    options = {
+        "alpha": torch.ones(1, device=device, requires_grad=True),
+        "out": torch.zeros(2, 8, device=device),
+    }
     with pytest.raises(RuntimeError, match="out= doesn't support autograd"):
         ck.gemv(*inputs, **options)
     for mode in (torch.no_grad, torch.inference_mode):
@@ -121,3 +126,14 @@ def test_autograd_notices_that_out_was_overwritten(device):
     ck.gemv(**named(device), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"rows": 3}, {"rows": 4.0}, {"unroll": 0}, {"threads_per_row": 2}, {"threads_per_row": 48},
+     {"block_threads": 2048}, {"threads_per_row": 0}, {"threads_per_row": 256}, {"prefetch_kib": -1}],
+    ids=str,
+)  # fmt: skip
+def test_illegal_config_is_refused(fields):
+    with pytest.raises(ValueError, match=next(iter(fields))):
+        ck.GemvConfig(**fields)

@@ -54,7 +54,9 @@ def test_tracing_records_the_op(device):
 @pytest.mark.parametrize("warm", [False, True])
 def test_graph_replays_on_new_data(warm):
     # No other test uses this config, so that a cold call loads its kernel during the capture.
-    call = functools.partial(gemv32, config=ck.GemvConfig(threads_per_row=16, block_threads=32 if warm else 64))
+    call = functools.partial(
+        gemv32, config=ck.GemvConfig(threads_per_row=16, block_threads=32 if warm else 64)
+    )
     old, new = operands(200, 512, 2, "cuda"), operands(200, 512, 2, "cuda")
     if warm:
         call(*old)
@@ -141,7 +143,9 @@ def test_every_kind_of_config(config, k, form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "batch", "form"), [(2**20 + 128, 1, "batch first"), (2**18 + 128, 5, "swizzled")])
+@pytest.mark.parametrize(
+    ("m", "batch", "form"), [(2**20 + 128, 1, "batch first"), (2**18 + 128, 5, "swizzled")]
+)
 def test_offsets_past_4_gib(m, batch, form):
     engine.require_free_memory(12)
     a, b, sfa, sfb = operands(m, 8192, batch, "cuda")

@@ -28,7 +28,9 @@ def test_contest_sizes(device, shape, form):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("shape", [(1, 16, 1), (24, 48, 3), (160, 32, 2), (129, 4112, 2), (35, 8288, 1)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 1), (24, 48, 3), (160, 32, 2), (129, 4112, 2), (35, 8288, 1)], ids=str
+)
 def test_ragged_sizes_with_nan_in_all_padding(device, shape, form):
     inputs = operands(*shape, device)
     assert_product(gemv32(*in_form(form, *inputs)), *inputs)
@@ -51,7 +53,9 @@ def test_every_pair_of_nibbles_in_every_position(device, k):
     b_nibble, position = torch.cartesian_prod(torch.arange(16), torch.arange(k)).T
     a, b = one_nibble_each(torch.arange(16)[None], position[:, None]), one_nibble_each(b_nibble, position)
     ones = torch.full((16 * k, 16, k // 16), ONE, dtype=torch.uint8, device=device)
-    assert torch.equal(gemv32(a, b, ones, ones[:, 0]).cpu().double(), oracle.E2M1[b_nibble, None] * oracle.E2M1)
+    assert torch.equal(
+        gemv32(a, b, ones, ones[:, 0]).cpu().double(), oracle.E2M1[b_nibble, None] * oracle.E2M1
+    )
 
 
 @pytest.mark.parametrize("form", ["batch first", "swizzled"])

@@ -79,7 +79,9 @@ def test_smallest_scale_counts_beside_the_largest(device, dtype):
 
 
 def test_fused_shards_keep_their_global_scales(device):
-    shards = [ck.quantize(size * torch.randn(n, 256, device=device)) for n, size in ((64, 1), (24, 1e-3), (24, 50))]
+    shards = [
+        ck.quantize(size * torch.randn(n, 256, device=device)) for n, size in ((64, 1), (24, 1e-3), (24, 50))
+    ]
     x = torch.randn(3, 256, device=device).bfloat16()
     parts = ck.linear(x, ck.NVFP4Tensor.cat(shards)).split([64, 24, 24], -1)
     for part, shard in zip(parts, shards, strict=True):
@@ -94,10 +96,15 @@ def test_fused_shards_keep_their_global_scales(device):
     placed=st.lists(st.just({}) | layouts.views, min_size=6, max_size=6),
 )
 def test_any_shape_and_strides(device, leading, n, blocks, dtype, placed):
-    x, bias = torch.randn(*leading, 16 * blocks, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
+    x, bias = (
+        torch.randn(*leading, 16 * blocks, device=device).to(dtype),
+        torch.randn(n, device=device).to(dtype),
+    )
     weight = random_weight(n, 16 * blocks, device, per_row=True)
     tensors = x, bias, layouts.poisoned((*leading, n), dtype, device), *vars(weight).values()
-    moved_x, moved_bias, out, *fields = (layouts.embedded(t, **view) for t, view in zip(tensors, placed, strict=True))
+    moved_x, moved_bias, out, *fields = (
+        layouts.embedded(t, **view) for t, view in zip(tensors, placed, strict=True)
+    )
     assert ck.linear(moved_x, ck.NVFP4Tensor(*fields), moved_bias, out=out) is out
     assert_product(out, x, weight, bias)
     layouts.assert_only_wrote(out)
@@ -130,7 +137,10 @@ def test_gradients(monkeypatch, device, dtype, leading, compiled):
     monkeypatch.setattr(dense, "SCRATCH_BYTES", 2 * 128 * 72)
     x = torch.randn(*leading, 304, device=device).to(dtype).requires_grad_()
     bias = torch.randn(72, device=device).to(dtype).requires_grad_()
-    weight, gradient = random_weight(72, 304, device, per_row=True), torch.randn(*leading, 72, device=device).to(dtype)
+    weight, gradient = (
+        random_weight(72, 304, device, per_row=True),
+        torch.randn(*leading, 72, device=device).to(dtype),
+    )
     torch.compiler.reset()
     linear = torch.compile(ck.linear, fullgraph=True, backend="aot_eager") if compiled else ck.linear
     linear(x, weight, bias).backward(gradient)

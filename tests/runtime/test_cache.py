@@ -61,7 +61,9 @@ def test_key_has_the_sources_the_tools_and_the_cpu(monkeypatch, changed):
     if changed.startswith("cutlass"):
         monkeypatch.setattr(changed, "other")
     monkeypatch.setattr(Path, "read_bytes", lambda path: read_bytes(path) + b"#" * (path.name == changed))
-    monkeypatch.setattr(Path, "read_text", lambda path: "flags : sse" if path.name == changed else read_text(path))
+    monkeypatch.setattr(
+        Path, "read_text", lambda path: "flags : sse" if path.name == changed else read_text(path)
+    )
     assert compiler.toolchain_fingerprint.__wrapped__() != before
 
 
@@ -73,7 +75,9 @@ def test_damaged_entry_is_a_miss_and_is_mended(root, compiles, damage):
     (other,) = set(entries(root)) - {entry}
     good = entry.read_bytes()
     flipped = good[:5000] + bytes([good[5000] ^ 1]) + good[5001:]
-    entry.write_bytes({"empty": b"", "truncated": good[:-99], "one bit": flipped}.get(damage, other.read_bytes()))
+    entry.write_bytes(
+        {"empty": b"", "truncated": good[:-99], "one bit": flipped}.get(damage, other.read_bytes())
+    )
     assert callable(cache.load_kernel(SPEC, ARCH))
     cache.object_code(SPEC, ARCH, root)
     assert compiles() == 3

@@ -49,7 +49,12 @@ def test_override_beats_table_beats_heuristic(path):
 
 def test_batch_rounds_up(path):
     path.write_text(json.dumps(document()))
-    assert [explain(batch=batch).source for batch in (2, 3, 4, 5)] == ["heuristic", "table", "table", "heuristic"]
+    assert [explain(batch=batch).source for batch in (2, 3, 4, 5)] == [
+        "heuristic",
+        "table",
+        "table",
+        "heuristic",
+    ]
 
 
 def test_users_entry_beats_the_shipped_one_and_hides_no_other(path):
@@ -80,7 +85,9 @@ def test_format_1_keeps_opening(path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_table_as_an_editor_saves_it(path, encoding):
-    entries = {"k=512, m=100, batch=4, aligned=true, swizzled=false": {"config": {"rows": 2}, "note": "naïve"}}
+    entries = {
+        "k=512, m=100, batch=4, aligned=true, swizzled=false": {"config": {"rows": 2}, "note": "naïve"}
+    }
     path.write_text(json.dumps(document(entries), indent="\t", ensure_ascii=False), encoding, newline="\r\n")
     assert explain().config == ck.GemvConfig(rows=2)
 
@@ -135,7 +142,9 @@ def test_writers_keep_each_others_entries(path):
     path.write_text(json.dumps(document(note="mine")))
     problems = [dataclasses.replace(PROBLEM, m=m, batch=3) for m in range(96, 112)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda problem: write_entry(path, FAMILY, H100, problem, ck.GemvConfig(), 1.0), problems))
+        list(
+            pool.map(lambda problem: write_entry(path, FAMILY, H100, problem, ck.GemvConfig(), 1.0), problems)
+        )
     assert read_table(path, FAMILY, H100) == dict.fromkeys(map(FAMILY.bucket, problems), ck.GemvConfig())
     assert json.loads(path.read_text())["note"] == "mine"
 

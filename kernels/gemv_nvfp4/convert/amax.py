@@ -1,4 +1,4 @@
-"""The largest magnitude in each block's share of a matrix; or, `final`ly, the global scale that it implies."""
+"""The largest magnitude in each block's share of a matrix, or the `final` global scale."""
 
 from typing import Any
 

@@ -21,7 +21,9 @@ def _load(unit: Unit) -> list[Uint32]:
 
 def _decode(nibbles: Uint32, scale: Uint32, global_scale: Uint32, dtype: str, arch: str) -> list[Uint32]:
     pairs = nvfp4.scaled_pairs(nibbles, nvfp4.pair_scales(scale, "f16", arch)[0], "f16")
-    exact = [floats.multiply(pair, floats.power_of_two(nvfp4.PAIR_EXPONENT["f16"], "f16"), "f16") for pair in pairs]
+    exact = [
+        floats.multiply(pair, floats.power_of_two(nvfp4.PAIR_EXPONENT["f16"], "f16"), "f16") for pair in pairs
+    ]
     halves = [floats.unpack(pair, "f16") for pair in exact]
     values = [halves[i % 4][i // 4] * as_float(global_scale) for i in range(8)]
     if dtype == "f32":

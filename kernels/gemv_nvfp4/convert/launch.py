@@ -43,11 +43,20 @@ def _geometry(kernel: str, row_units: int, *stacks: Tensor, block_multiple: int 
     blocks = ceil_div(rows * row_units, THREADS * UNITS_PER_THREAD[kernel])
     blocks = blocks if blocks == 1 else ceil_div(blocks, block_multiple) * block_multiple
     strides = [stride * stack.itemsize for stack in stacks for stride in stack.stride()[:2]]
-    sizes = matrices * blocks, blocks, *reciprocal(blocks), rows * row_units, row_units, *reciprocal(row_units)
+    sizes = (
+        matrices * blocks,
+        blocks,
+        *reciprocal(blocks),
+        rows * row_units,
+        row_units,
+        *reciprocal(row_units),
+    )
     return Geometry(*sizes, *strides)
 
 
-def plan_conversion(kernel: str, dense: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor) -> Convert:
+def plan_conversion(
+    kernel: str, dense: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor
+) -> Convert:
     """`kernel` is "quantize" or "dequantize". Its outputs must be contiguous, and nothing may be empty."""
     device = global_scale.device
     shape = _stack_shape(dense)
@@ -60,12 +69,16 @@ def plan_conversion(kernel: str, dense: Tensor, data: Tensor, scales: Tensor, gl
     if device.type != "cuda":
 
         def by_reference(dense: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor) -> None:
-            stacks = [t.reshape(_stack_shape(t)) for t in (dense, data.view(torch.uint8), scales.view(torch.uint8))]
+            stacks = [
+                t.reshape(_stack_shape(t)) for t in (dense, data.view(torch.uint8), scales.view(torch.uint8))
+            ]
             getattr(reference, kernel)(*stacks, per_row(global_scale).reshape(shape[:2]))
 
         return by_reference
 
-    inputs = [Input(t, _stack_shape(t), alignment) for t, alignment in zip(tensors, (16, 4, 1, 4), strict=True)]
+    inputs = [
+        Input(t, _stack_shape(t), alignment) for t, alignment in zip(tensors, (16, 4, 1, 4), strict=True)
+    ]
     unit = BLOCK if kernel == "quantize" else 8
     geometry = _geometry(kernel, shape[2] // unit, *(each.layout for each in inputs))
     launch = Launcher(spec(kernel, PTX_TYPES[dense.dtype]), device, geometry)

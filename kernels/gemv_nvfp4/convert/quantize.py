@@ -28,7 +28,9 @@ def _round_to_e4m3(value: Float32) -> tuple[Uint32, Float32]:
     # This moves e4m3's range to the bottom of fp32's, where their subnormals coincide.
     lowered = as_bits(rounded * Float32(2.0**-120))
     nan = (bits & _MAGNITUDE) > 0x7F800000
-    return Uint32(select_(nan, Uint32(0x7F), (lowered >> 20) | (bits >> 31 << 7))), Float32(select_(nan, value, rounded))
+    return Uint32(select_(nan, Uint32(0x7F), (lowered >> 20) | (bits >> 31 << 7))), Float32(
+        select_(nan, value, rounded)
+    )
 
 
 def _pack_e2m1(values: list[Float32]) -> Uint32:
@@ -36,7 +38,7 @@ def _pack_e2m1(values: list[Float32]) -> Uint32:
     packed, excess = Uint32(0), 0
     for value in reversed(values):
         size = asm("abs.f32 $0, $1;", Float32, value)
-        # The code rises by 2 for each 1 up to 2, by 1 up to 4 and by 1/2 up to 6: it is the least of three lines.
+        # The code has slope 2 up to 2, then 1 up to 4 and 1/2 up to 6: it is the least of three lines.
         lines = [
             as_bits(floats.fma(size, Float32(slope), Float32(_ROUNDER + intercept)))
             for slope, intercept in ((2.0, 0), (1.0, 2), (0.5, 4))
@@ -52,7 +54,9 @@ def _quotients(values: list[Float32], step: Float32) -> list[Float32]:
     reciprocal = asm("rcp.rn.f32 $0, $1;", Float32, step)
     estimates = [value * reciprocal for value in values]
     # Subtracting the excess, rather than adding the remainder, keeps the sign of -0.
-    return [floats.fma(floats.fma(q, step, -x), -reciprocal, q) for x, q in zip(values, estimates, strict=True)]
+    return [
+        floats.fma(floats.fma(q, step, -x), -reciprocal, q) for x, q in zip(values, estimates, strict=True)
+    ]
 
 
 def _slow_quotients(values: list[Float32], step: Float32) -> list[Float32]:

@@ -27,7 +27,7 @@ def default_global_scale(dense: Tensor, global_scale: Tensor) -> None:
 
 
 def quantize(dense: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor) -> None:
-    """All in fp32, rounding to nearest even and saturating. A block whose step is 0 or not finite gets zeros."""
+    """In fp32, rounding to nearest even and saturating. A block whose step is 0 or not finite gets zeros."""
     for piece in _pieces(dense):
         blocks, factor = dense[piece].float().unflatten(-1, (-1, BLOCK)), global_scale[piece][:, None]
         wanted = blocks.abs().amax(-1) / (6 * factor)

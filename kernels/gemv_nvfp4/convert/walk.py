@@ -31,13 +31,17 @@ class Unit(NamedTuple):
 def thread_units(at: Addresses, geometry: Geometry, block: Uint32, kernel: str) -> list[Unit]:
     count = UNITS_PER_THREAD[kernel]
     matrix = divide(block, geometry.matrix_multiplier, geometry.matrix_shift)
-    first = (block - matrix * Uint32(geometry.matrix_blocks)) * (THREADS * count) + Uint32(cute.arch.thread_idx()[0])
+    first = (block - matrix * Uint32(geometry.matrix_blocks)) * (THREADS * count) + Uint32(
+        cute.arch.thread_idx()[0]
+    )
     units = []
     for wanted in (first + i * THREADS for i in range(count)):
         index = minimum(wanted, Uint32(geometry.matrix_units - 1))
         row = divide(index, geometry.row_multiplier, geometry.row_shift)
         starts = Addresses._make(
-            base + Int64(matrix) * getattr(geometry, f"{name}_matrix") + Int64(row) * getattr(geometry, f"{name}_row")
+            base
+            + Int64(matrix) * getattr(geometry, f"{name}_matrix")
+            + Int64(row) * getattr(geometry, f"{name}_row")
             for name, base in at._asdict().items()
         )
         units.append(Unit(starts, index - row * Uint32(geometry.row_units), index == wanted))

@@ -31,13 +31,19 @@ def build(arch: str, tokens: int) -> tuple[Any, tuple[Any, ...]]:
         overlap.await_inputs(arch)
         lanes = [
             nvfp4.in_pair_order(
-                memory.load(source + 64 * t, 16, where=(row < Uint32(geometry.tokens)) & (k + 32 * t < Uint32(geometry.k)))
+                memory.load(
+                    source + 64 * t,
+                    16,
+                    where=(row < Uint32(geometry.tokens)) & (k + 32 * t < Uint32(geometry.k)),
+                )
             )
             for t in range(4)
         ]
         for pair in cutlass.range_constexpr(4):
             line = memory.advance(arranged, (2 * step + pair // 2) * tokens + token, 128)
-            memory.store(line + Int64(((2 * word + pair % 2) ^ (token % 8)) * 16), [lane[pair] for lane in lanes], 16)
+            memory.store(
+                line + Int64(((2 * word + pair % 2) ^ (token % 8)) * 16), [lane[pair] for lane in lanes], 16
+            )
 
     @cute.jit
     def launch(x: Int64, arranged: Int64, geometry: ArrangeGeometry, stream: CUstream) -> None:

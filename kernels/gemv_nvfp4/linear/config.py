@@ -72,7 +72,8 @@ class KernelConfig:
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)}")
         rules = {
-            "row_warps must be positive and prefetch_k not negative": self.row_warps > 0 and self.prefetch_k >= 0,
+            "row_warps must be positive and prefetch_k not negative": self.row_warps > 0
+            and self.prefetch_k >= 0,
             "a block must have at most 1024 threads": self.threads <= 1024,
             f"stage_k must be at least {STEP_K} * k_warps": self.stage_k >= STEP_K * self.k_warps,
             f"warp_rows must be at most {WARP} * k_warps": self.warp_rows <= WARP * self.k_warps,
@@ -102,7 +103,7 @@ class KernelConfig:
 
     @property
     def scale_pitch(self) -> int:
-        """Bytes per row of staged scales. The extra 8 spread rows over banks and hold a misaligned row's end."""
+        """Bytes per row of staged scales. The 8 spread rows over banks, and hold a misaligned row's end."""
         return self.stage_k // BLOCK + 8
 
     @property
@@ -142,7 +143,7 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
         return
     if config.shared_bytes > device.shared_bytes:
         raise ValueError(
-            f"config needs {config.shared_bytes} bytes of shared memory, and {device.model} has {device.shared_bytes}"
+            f"config needs {config.shared_bytes} bytes of shared memory, and there are {device.shared_bytes}"
         )
     if config.split_k > 1 and capability(device.arch) < 90:
         raise ValueError(f"split_k must be 1 before sm_90, got {config.split_k} on {device.arch}")

@@ -13,7 +13,9 @@ SCRATCH_BYTES = 256 * 2**20
 class Slabs:
     """Splits the weights along N (`dim` 0) or K (1), so that each slab gives whole columns of a product."""
 
-    def __init__(self, data: Tensor, scales: Tensor, global_scale: Tensor, dtype: torch.dtype, dim: int) -> None:
+    def __init__(
+        self, data: Tensor, scales: Tensor, global_scale: Tensor, dtype: torch.dtype, dim: int
+    ) -> None:
         shape = (data.shape[0], 2 * data.shape[1])
         # cuBLAS is fastest on multiples of 128.
         most = max(SCRATCH_BYTES // (2 * shape[1 - dim]) // 128 * 128, BLOCK)
@@ -27,10 +29,16 @@ class Slabs:
             dense = torch.empty(parts[0].shape[0], 2 * parts[0].shape[1], dtype=dtype, device="meta")
             self._slabs.append((span, dense.shape, plan_conversion("dequantize", dense, *parts)))
 
-    def _parts(self, span: slice, data: Tensor, scales: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _parts(
+        self, span: slice, data: Tensor, scales: Tensor, global_scale: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         if self._dim == 0:
             return data[span], scales[span], global_scale if global_scale.numel() == 1 else global_scale[span]
-        return data[:, span.start // 2 : span.stop // 2], scales[:, span.start // BLOCK : span.stop // BLOCK], global_scale
+        return (
+            data[:, span.start // 2 : span.stop // 2],
+            scales[:, span.start // BLOCK : span.stop // BLOCK],
+            global_scale,
+        )
 
     def multiply(
         self, x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, out: Tensor

@@ -21,7 +21,6 @@ from .dense import Slabs
 from .geometry import ARRANGE_THREADS, ArrangeGeometry, Geometry
 
 
-
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
     if config.dense:
         return [conversion("dequantize", problem.dtype)]
@@ -48,7 +47,10 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
 
 
 def _inputs(x: Tensor, data: Tensor, scales: Tensor) -> list[Input]:
-    return [Input(t, matrix_shape(t), alignment, short_dim=0) for t, alignment in ((x, 16), (data, 8), (scales, 1))]
+    return [
+        Input(t, matrix_shape(t), alignment, short_dim=0)
+        for t, alignment in ((x, 16), (data, 8), (scales, 1))
+    ]
 
 
 def problem_of(x: Tensor, data: Tensor, scales: Tensor) -> Problem:
@@ -87,7 +89,12 @@ def plan(
     if config.dense:
         slabs, rows = Slabs(data, scales, global_scale, x.dtype, dim=0), Input(x, x_shape, 16)
         return lambda x, data, scales, factor, bias, out: slabs.multiply(
-            rows.readable(x).view(x_shape), data, scales, factor, bias if bias is None else bias.contiguous(), out.view(out_shape)
+            rows.readable(x).view(x_shape),
+            data,
+            scales,
+            factor,
+            bias if bias is None else bias.contiguous(),
+            out.view(out_shape),
         )
 
     inputs = _inputs(x, data, scales)
@@ -102,7 +109,9 @@ def plan(
         *reciprocal(token_tiles),
         slice_k=config.stage_k * ceil_div(problem.k, config.stage_k * config.split_k),
         prefetch_k=config.prefetch_k,
-        prefetch_blocks=device.sm_count * (device.shared_bytes // config.shared_bytes) if config.prefetch_k else 0,
+        prefetch_blocks=device.sm_count * (device.shared_bytes // config.shared_bytes)
+        if config.prefetch_k
+        else 0,
         release=config.release,
         rotate=config.rotate,
         x_row=2 * padded_k * config.tokens if config.wgmma else x_row,
@@ -121,7 +130,14 @@ def plan(
 
     arranged_size, steps = token_tiles * config.tokens * padded_k, padded_k // STEP_K
     if config.wgmma:
-        sizes = ArrangeGeometry(arranged_size // (32 * ARRANGE_THREADS), problem.tokens, problem.k, x_row, steps, *reciprocal(steps))
+        sizes = ArrangeGeometry(
+            arranged_size // (32 * ARRANGE_THREADS),
+            problem.tokens,
+            problem.k,
+            x_row,
+            steps,
+            *reciprocal(steps),
+        )
         arrange = Launcher(kernels(problem, config)[1], x.device, sizes)
 
     def in_steps(x: Tensor, data: Tensor, scales: Tensor, *others: Tensor) -> None:

@@ -74,7 +74,9 @@ class Linear:
             memory.prefetch_range(scales + Int64(first_k >> 4), scales + Int64(last_k >> 4))
 
     @cute.jit
-    def stage_factors(self, thread: Uint32, at: Addresses, geometry: Geometry, tile: Tile, table: Uint32) -> None:
+    def stage_factors(
+        self, thread: Uint32, at: Addresses, geometry: Geometry, tile: Tile, table: Uint32
+    ) -> None:
         """Fetches each row's global scale and bias now, so that the end doesn't wait for them."""
         if thread < tile.rows:
             row = Int64(tile.row + thread)
@@ -91,12 +93,18 @@ class Linear:
             for rank in (range(config.split_k) if config.split_k > 1 else [None])
             for turn in range(config.k_warps)
         ]
-        factors = [as_float(word) for i in (0, 16) for word in shared.load(ring + config.factors_offset + 8 * row + i, 16)]
+        factors = [
+            as_float(word)
+            for i in (0, 16)
+            for word in shared.load(ring + config.factors_offset + 8 * row + i, 16)
+        ]
         values = []
         for i in range(4):
             total = sum((as_float(part[i]) for part in parts[1:]), as_float(parts[0][i]))
-            values.append(total * factors[2 * i] * Float32(2.0 ** nvfp4.PAIR_EXPONENT[self.dtype]) + factors[2 * i + 1])
-        return [floats.pack(*values[:2], self.dtype), floats.pack(*values[2:], self.dtype)]
+            values.append(
+                total * factors[2 * i] * Float32(2.0 ** nvfp4.PAIR_EXPONENT[self.dtype]) + factors[2 * i + 1]
+            )
+        return [floats.pack(values[i], values[i + 1], self.dtype) for i in (0, 2)]
 
     @cute.jit
     def store(self, thread: Uint32, at: Addresses, geometry: Geometry, tile: Tile, ring: Uint32) -> None:
@@ -104,10 +112,16 @@ class Linear:
         quads = config.rows // 4
         # The blocks of a cluster take turns, a warp at a time.
         first = (thread // WARP * config.split_k + tile.rank) * WARP + thread % WARP
-        for index in cutlass.range(Int32(first), Int32(tile.tokens * quads), config.threads * config.split_k, unroll=1):
+        for index in cutlass.range(
+            Int32(first), Int32(tile.tokens * quads), config.threads * config.split_k, unroll=1
+        ):
             token, row = Uint32(index) // quads, Uint32(index) % quads * 4
             pairs = self.results(ring, token, row)
-            target = at.out + Int64(tile.token + token) * geometry.out_token + Int64(tile.row + row) * geometry.out_row
+            target = (
+                at.out
+                + Int64(tile.token + token) * geometry.out_token
+                + Int64(tile.row + row) * geometry.out_row
+            )
             if (row + 4 <= tile.rows) & (target & 7 == 0) & (geometry.out_row == 2):
                 memory.store(target, pairs, 8)
             else:
@@ -127,7 +141,9 @@ class Linear:
             first_k = Int32(tile.row // config.rows % stages * config.stage_k)
         if cutlass.const_expr(overlap.supported(self.arch)):
             if block < Uint32(geometry.prefetch_blocks):
-                self.prefetch(thread, sources, first_k, cutlass.min(sources.k, first_k + Int32(geometry.prefetch_k)))
+                self.prefetch(
+                    thread, sources, first_k, cutlass.min(sources.k, first_k + Int32(geometry.prefetch_k))
+                )
         self.product.init(thread, ring)
         warp = Uint32(cute.arch.make_warp_uniform(Int32(thread // WARP)))
         if warp < config.math_threads // WARP:

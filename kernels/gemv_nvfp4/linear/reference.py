@@ -6,9 +6,7 @@ from torch import Tensor
 from ..reference import PIECE_ELEMENTS, decode
 
 
-def linear(
-    x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None
-) -> Tensor:
+def linear(x: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None) -> Tensor:
     """(tokens, N), in float64, which no autocast or precision flag affects."""
     n, k = data.shape[0], x.shape[1]
     x, result = x.double(), x.new_empty((x.shape[0], n), dtype=torch.float64)

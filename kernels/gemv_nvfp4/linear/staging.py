@@ -43,7 +43,7 @@ class Stage:
         return self.config.x_bytes + row * (self.config.stage_k // 2) + (column ^ (row % 2 * 64))
 
     def scale_offset(self, row: Uint32, column: Uint32) -> Uint32:
-        """Unless `aligned`, a row's scales begin up to 3 bytes later, as they do within a word of the source."""
+        """Unless `aligned`, a row's scales begin up to 3 bytes later, as within the source's word."""
         config = self.config
         return config.x_bytes + config.rows * config.stage_k // 2 + row * config.scale_pitch + column
 
@@ -56,7 +56,7 @@ class Stage:
         window: tuple[Int32, Int32],
         offset_of: Callable[[Uint32, Uint32], Uint32],
     ) -> None:
-        """`shape` is (rows, bytes of each, bytes per copy); `window`, the bytes of a row to skip and that exist.
+        """`shape` is (rows, bytes of each, bytes per copy), and `window` a row's (bytes to skip, length).
 
         Past the end of a row come zeros. Rows that don't exist are left alone, since their sums are never
         stored.
@@ -68,7 +68,9 @@ class Stage:
         lanes = min(row_bytes // piece, threads)
         first_row, first_column = thread // lanes, thread % lanes * piece
         step = threads // lanes
-        address = memory.advance(source.start + Int64(Uint32(skipped) + first_column), first_row, source.stride)
+        address = memory.advance(
+            source.start + Int64(Uint32(skipped) + first_column), first_row, source.stride
+        )
         for i in range(0, rows, step):
             early = Int32(address & 3) if misaligned else 0
             for j in range(0, row_bytes + piece * misaligned, lanes * piece):

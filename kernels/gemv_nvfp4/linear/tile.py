@@ -87,7 +87,13 @@ class TileProduct:
         return nvfp4.pair_scales(packed, self.dtype, self.arch)
 
     def _multiply_word(
-        self, place: Place, stage: Uint32, step: int, word: int, a: list[list[Uint32]], tiles: list[list[Float32]]
+        self,
+        place: Place,
+        stage: Uint32,
+        step: int,
+        word: int,
+        a: list[list[Uint32]],
+        tiles: list[list[Float32]],
     ) -> None:
         """Adds two products to each tile of 16 rows. `a` has the four pairs of each of the lane's rows."""
         config = self.config
@@ -101,7 +107,9 @@ class TileProduct:
             mma.group_begin()
             for half in range(2):
                 at = lines + ((2 * step + half) * config.tokens * 128 + word * 32) // 16
-                tiles[:] = [mma.group_mma(f[half], at, c, self.dtype) for f, c in zip(fragments, tiles, strict=True)]
+                tiles[:] = [
+                    mma.group_mma(f[half], at, c, self.dtype) for f, c in zip(fragments, tiles, strict=True)
+                ]
             mma.group_commit()
             # The next word is decoded while this one is multiplied, into the registers of the one before.
             mma.group_wait(1)
@@ -111,9 +119,13 @@ class TileProduct:
             b = nvfp4.in_pair_order(shared.load(at + 2 * (2 * j * config.stage_k + step * STEP_K), 16))
             for half in range(2):
                 for f, c in zip(fragments, tiles, strict=True):
-                    c[j : j + 4] = mma.mma_16x8x16(f[half], b[2 * half : 2 * half + 2], c[j : j + 4], self.dtype)
+                    c[j : j + 4] = mma.mma_16x8x16(
+                        f[half], b[2 * half : 2 * half + 2], c[j : j + 4], self.dtype
+                    )
 
-    def _multiply_stage(self, place: Place, sources: Sources, stage: Uint32, sums: list[Float32]) -> list[Float32]:
+    def _multiply_stage(
+        self, place: Place, sources: Sources, stage: Uint32, sums: list[Float32]
+    ) -> list[Float32]:
         config = self.config
         k = place.turn * STEP_K + place.lane * 32
         scales_at = stage + self.stage.scale_offset(place.row, k // BLOCK)
@@ -122,9 +134,15 @@ class TileProduct:
         for step in range(0, config.stage_k // STEP_K, config.k_warps):
             data_at = stage + self.stage.data_offset(place.row, k // 2 + step % 2 * 64) + step // 2 * 128
             data = [shared.load(data_at + i * (config.stage_k // 2), 16) for i in rows]
-            scales = [self._scales(sources, place.row + i, scales_at + (i * config.scale_pitch + step * 8)) for i in rows]
+            scales = [
+                self._scales(sources, place.row + i, scales_at + (i * config.scale_pitch + step * 8))
+                for i in rows
+            ]
             for word in range(4):
-                a = [nvfp4.scaled_pairs(d[word], s[word // 2], self.dtype) for d, s in zip(data, scales, strict=True)]
+                a = [
+                    nvfp4.scaled_pairs(d[word], s[word // 2], self.dtype)
+                    for d, s in zip(data, scales, strict=True)
+                ]
                 self._multiply_word(place, stage, step, word, a, tiles)
         if config.wgmma:
             mma.group_wait(0)

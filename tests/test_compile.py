@@ -1,0 +1,91 @@
+"""Every kernel that a selector or a shipped table can choose compiles, and spills no register."""
+
+import itertools
+
+import pytest
+
+from cute_kernels.kernels.floor import launch as floor
+from cute_kernels.kernels.gemv_nvfp4 import launch as gemv
+from cute_kernels.kernels.gemv_nvfp4.convert import launch as convert
+from cute_kernels.kernels.gemv_nvfp4.linear import launch as linear
+from cute_kernels.runtime.compiler import compile_object
+from cute_kernels.runtime.device import TYPICAL_DEVICES
+from cute_kernels.runtime.tables import read_table, table_path
+
+SIZES = sorted({size for shift in range(19) for size in (1 << shift, 3 << shift)})
+BOOLS = (False, True)
+# Dense enough to reach every branch of the selectors.
+PROBLEMS = {
+    gemv.FAMILY: [
+        gemv.Problem(m, size * (32 if aligned else 16), batch, swizzled, aligned)
+        for m, size, batch, swizzled, aligned in itertools.product(SIZES, SIZES[:26], (1, 600), BOOLS, BOOLS)
+    ],
+    linear.FAMILY: [
+        linear.Problem(tokens, 16 * n, 64 * k, dtype, aligned)
+        for tokens, n, k in itertools.product([1 << shift for shift in range(12)], SIZES[:28:2], SIZES[:20:3])
+        for dtype, aligned in itertools.product(("bf16", "f16"), BOOLS)
+    ],
+}
+
+
+def selectable(arch):
+    device, specs = TYPICAL_DEVICES[arch], {}
+    for family, problems in PROBLEMS.items():
+        shipped = read_table(table_path(family.shipped_tables, family, device), family, device)
+        for problem, config in [*((p, family.heuristic(p, device)) for p in problems), *shipped.items()]:
+            family.check(config, problem, device)
+            specs |= dict.fromkeys(family.kernels(problem, config))
+    return list(specs)
+
+
+# For each architecture, the kernels are dealt out among this many tests.
+SHARES = {"sm_90a": 16, "sm_80": 1, "sm_89": 1, "sm_100a": 1, "sm_120a": 1}
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("arch", "share"), [(arch, i) for arch, count in SHARES.items() for i in range(count)]
+)
+def test_kernels_compile_without_spills(kernels, arch, share):
+    if arch not in kernels:
+        chosen = selectable(arch)
+        # The stride is odd, so that it meets every dtype and layout.
+        kernels[arch] = [*floor.KERNELS, *convert.KERNELS, *chosen[:: 1 if arch == "sm_90a" else 13]]
+    for spec in kernels[arch][share :: SHARES[arch]]:
+        assert compile_object(spec, arch, forbid_spills=True).startswith(b"\x7fELF"), spec
+
+
+def test_a_spill_would_be_noticed():
+    (spec,) = gemv.kernels(
+        PROBLEMS[gemv.FAMILY][1], gemv.KernelConfig(32, rows=8, unroll=4, block_threads=1024)
+    )
+    with pytest.raises(Exception, match="spill"):
+        compile_object(spec, "sm_90a", forbid_spills=True)
+
+
+@pytest.mark.parametrize("arch", TYPICAL_DEVICES)
+@pytest.mark.parametrize("family", PROBLEMS, ids=lambda family: family.name)
+def test_candidates_are_legal_and_begin_with_the_heuristic(family, arch):
+    device = TYPICAL_DEVICES[arch]
+    for problem in PROBLEMS[family][::97]:
+        candidates = family.candidates(problem, device)
+        assert candidates[0] == family.heuristic(problem, device)
+        for config in candidates:
+            family.check(config, problem, device)
+
+
+@pytest.mark.parametrize(
+    ("family", "problems", "most"),
+    [
+        (gemv.FAMILY, [gemv.Problem(4096, 7168, batch, False, True) for batch in range(1, 300)], 2),
+        (linear.FAMILY, [linear.Problem(tokens, 4096, 7168, "bf16", True) for tokens in range(1, 2000)], 12),
+    ],
+    ids=["gemv", "linear"],
+)
+def test_new_batch_sizes_reuse_kernels(family, problems, most):
+    device = TYPICAL_DEVICES["sm_90a"]
+    assert len({spec for p in problems for spec in family.kernels(p, family.heuristic(p, device))}) <= most
