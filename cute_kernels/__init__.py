@@ -1,5 +1,10 @@
 """GPU kernels for inference, in NVIDIA's CuTe DSL."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from . import nn
+from .checkpoint import load_nvfp4
 from .kernels.gemv_nvfp4.config import KernelConfig as GemvConfig
 from .kernels.gemv_nvfp4.linear.config import KernelConfig as LinearConfig
 from .ops.convert import dequantize, quantize
@@ -12,4 +17,14 @@ from .tensor import NVFP4Tensor
 
 __version__ = "0.1.0"
 
-__all__ = ["GemvConfig", "LinearConfig", "NVFP4Tensor", "Selection", "TuningTableError", "dequantize", "explain", "gemv", "linear", "quantize"]
+__all__ = ["GemvConfig", "LinearConfig", "NVFP4Tensor", "Selection", "TuningTableError", "dequantize", "explain", "gemv", "linear", "load_nvfp4", "nn", "quantize"]
+
+if TYPE_CHECKING:
+    from . import hf as hf
+else:
+
+    def __getattr__(name):
+        # `hf` imports transformers, which is optional and slow to load.
+        if name == "hf":
+            return importlib.import_module(".hf", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,114 @@
+"""`quantize_model`."""
+
+import warnings
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from torch import nn
+
+from ..kernels.gemv_nvfp4.config import BLOCK
+from ..ops.convert import quantize
+from ..runtime.arguments import PTX_TYPES, check_dtype, check_one_device
+from .linear import NVFP4Linear
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+
+_DEFAULT_SKIP = ("lm_head",)
+_CALL_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_is_full_backward_hook",
+)
+
+
+def quantize_model(model: ModelT, *, skip: str | Iterable[str] = _DEFAULT_SKIP) -> ModelT:
+    """Replaces the `nn.Linear` layers of `model` with `NVFP4Linear`, in place.
+
+    An entry of `skip` matches whole parts of a dotted name, may hold wildcards, and covers everything below
+    it. Layers that can't be replaced stay dense, with a warning. Errors come before any change.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.Linear):
+        raise ValueError(
+            "model is itself a Linear, which can't be replaced in place; use NVFP4Linear.from_linear"
+        )
+    # One weight at a time, so that each dense one is freed before the next is quantized.
+    for layers in _plan(model, [skip] if isinstance(skip, str) else list(skip)):
+        _replace(model, layers)
+    return model
+
+
+def _plan(model: nn.Module, skip: list[str]) -> list[list[list[str]]]:
+    """For each weight, for each layer that uses it, the layer's names."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for pattern in skip:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold names of modules, got {type(pattern).__name__}")
+        if pattern not in _DEFAULT_SKIP and not any(_matches(name, pattern) for name in modules):
+            warnings.warn(f"skip has {pattern!r}, which matches no module", stacklevel=3)
+
+    names_of: dict[nn.Linear, list[str]] = {}
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear):
+            names_of.setdefault(module, []).append(name)
+    by_weight: dict[int, list[list[str]]] = {}
+    left: dict[str, list[str]] = {}
+    for linear, names in names_of.items():
+        if any(_matches(name, pattern) for name in names for pattern in skip):
+            continue
+        if reason := _reason_to_leave(linear):
+            left.setdefault(reason, []).append(names[0])
+        else:
+            _check_layer(names[0], linear)
+            by_weight.setdefault(id(linear.weight), []).append(names)
+
+    for reason, names in left.items():
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warnings.warn(f"left {', '.join(names[:3])}{more} unquantized: {reason}", stacklevel=3)
+    if not names_of and not any(isinstance(module, NVFP4Linear) for module in modules.values()):
+        warnings.warn(f"{type(model).__name__} has no nn.Linear layer to quantize", stacklevel=3)
+    return list(by_weight.values())
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _reason_to_leave(linear: nn.Linear) -> str | None:
+    if type(linear) is not nn.Linear:
+        return f"{type(linear).__name__} is a subclass of nn.Linear, and may compute something else"
+    if not isinstance(linear.weight, nn.Parameter):
+        return "the weight is computed by a hook, as in pruning"
+    if linear.in_features % BLOCK:
+        return f"in_features isn't a multiple of {BLOCK}"
+    return None
+
+
+def _check_layer(name: str, linear: nn.Linear) -> None:
+    if "forward" in vars(linear):
+        raise ValueError(
+            f"{name} has a patched forward, as after loading onto several devices, which a new layer would "
+            "lose; quantize the model before dispatching it, or add the layer to skip"
+        )
+    tensors = {f"{name}.{key}": tensor for key, tensor in linear.named_parameters(recurse=False)}
+    for key, tensor in tensors.items():
+        check_dtype(key, tensor, PTX_TYPES)
+    check_one_device(**tensors)
+
+
+def _replace(model: nn.Module, layers: list[list[str]]) -> None:
+    weight = quantize(model.get_parameter(f"{layers[0][0]}.weight"))
+    for names in layers:
+        linear = model.get_submodule(names[0])
+        layer = NVFP4Linear.in_place_of(linear, weight, linear.bias)  # type: ignore[arg-type]
+        # The same dicts, so that the hooks' handles still remove them.
+        vars(layer).update({hooks: vars(linear)[hooks] for hooks in _CALL_HOOKS})
+        for name in names:
+            model.set_submodule(name, layer)
