@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 from ..kernels.gemv_nvfp4.config import BLOCK
@@ -103,6 +104,8 @@ def _check_layer(name: str, linear: nn.Linear) -> None:
     check_one_device(**tensors)
 
 
+# Buffers made in inference mode could never be reloaded, or used while a gradient is tracked.
+@torch.inference_mode(False)
 def _replace(model: nn.Module, layers: list[list[str]]) -> None:
     weight = quantize(model.get_parameter(f"{layers[0][0]}.weight"))
     for names in layers:

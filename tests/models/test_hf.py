@@ -251,6 +251,13 @@ HEAD = torch.ones(96, 32).to(FP8)
         ({"model.norm.weight": torch.ones(1)}, r"model.norm.weight.*\(1,\)"),
         (nvfp4_layer(UP, shape=(48, 32))[0], rf"{UP}' has shape \(48, 32\)"),
         ({f"{UP}.pre_quant_scale": torch.ones(32)}, "AWQ"),
+        ({"model.norm.weight": None, "model.norm.weight_scale": torch.ones(())}, "weight or weight_packed"),
+        ({"lm_head.weight": HEAD[None], "lm_head.weight_scale": torch.ones(())}, "only matrices"),
+        (
+            {"lm_head.weight": HEAD}
+            | {f"lm_head.weight_{p}": torch.ones(1) for p in ("scale", "zero_point")},
+            "zero",
+        ),
         ({"lm_head.weight": HEAD}, "'lm_head' is FP8 and must have"),
         ({"lm_head.weight": HEAD, "lm_head.weight_scale": torch.ones(5, 3)}, "block size"),
     ],

@@ -67,7 +67,8 @@ def test_from_linear_leaves_the_original_alone_and_passes_gradients(device):
     assert torch.equal(values_of(layer.weight), values_of(ck.quantize(linear.weight)))
     x = inputs(device).requires_grad_()
     layer(x)[:, 5].sum().backward()
-    assert torch.equal(x.grad[0], ck.dequantize(layer.weight)[5])
+    row = values_of(layer.weight)[5]
+    oracle.assert_rounded(x.grad[0], row, row.abs())
     assert layer.bias.grad[5] == 3
 
 

@@ -124,6 +124,14 @@ def test_hooks_still_run_and_can_be_removed():
     assert calls == [model.a]
 
 
+def test_quantizing_in_inference_mode_gives_ordinary_layers():
+    model = layers("a")
+    with torch.inference_mode():
+        ck.nn.quantize_model(model)
+    model.a(torch.ones(16, requires_grad=True)).sum().backward()
+    assert model.a.bias.grad.tolist() == [1] * 16
+
+
 def test_meta_model_takes_a_saved_state():
     saved = ck.nn.quantize_model(layers("a"))
     with torch.device("meta"):
