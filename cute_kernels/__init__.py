@@ -17,7 +17,20 @@ from .tensor import NVFP4Tensor
 
 __version__ = "0.1.0"
 
-__all__ = ["GemvConfig", "LinearConfig", "NVFP4Tensor", "Selection", "TuningTableError", "dequantize", "explain", "gemv", "linear", "load_nvfp4", "nn", "quantize"]
+__all__ = [
+    "GemvConfig",
+    "LinearConfig",
+    "NVFP4Tensor",
+    "Selection",
+    "TuningTableError",
+    "dequantize",
+    "explain",
+    "gemv",
+    "linear",
+    "load_nvfp4",
+    "nn",
+    "quantize",
+]
 
 if TYPE_CHECKING:
     from . import hf as hf
