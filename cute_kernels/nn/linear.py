@@ -57,7 +57,7 @@ class NVFP4Linear(nn.Module):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
         check_dtype("linear.weight", linear.weight, PTX_TYPES)
-        check_k(linear.weight.shape[-1], "linear.weight of shape", linear.weight)
+        check_k(linear.weight.shape[-1], "linear.weight of shape", linear.weight.shape)
         bias = linear.bias
         copied = None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
         return cls.in_place_of(linear, quantize(linear.weight), copied)

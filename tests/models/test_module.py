@@ -82,7 +82,7 @@ def test_bad_arguments():
         ck.nn.NVFP4Linear(weight, torch.ones(1))
     with pytest.raises(TypeError, match="bias"):
         ck.nn.NVFP4Linear(weight, True)
-    with pytest.raises(ValueError, match="K = 232"):
+    with pytest.raises(ValueError, match=r"K = 232.*\(8, 232\)"):
         ck.nn.NVFP4Linear.from_linear(nn.Linear(232, 8))
     with pytest.raises(TypeError, match="Linear"):
         ck.nn.NVFP4Linear.from_linear(nn.Embedding(16, 16))
