@@ -94,6 +94,8 @@ class Runner(Generic[OptionsT]):
         else:
             if not dispatched and needs_dispatcher(*present):
                 return None
+            if out is not None and any(out is tensor for tensor in inputs):
+                return self._through_a_copy(inputs, out, options, scalars)  # Guards never match a repeat.
             plan = self._remember(key, tensors, options)
 
         shape, strides, dtype, fill = plan.prepared
@@ -101,7 +103,7 @@ class Runner(Generic[OptionsT]):
             out = torch.empty_strided(shape, strides, dtype=dtype, device=plan.device)
             addresses[-1] = out.data_ptr()
         elif _overlaps(addresses, plan.spans):
-            return out.copy_(self(inputs, torch.empty_like(out), options, *scalars))
+            return self._through_a_copy(inputs, out, options, scalars)
         else:
             torch.autograd.graph.increment_version(out)
         if type(fill) is Launcher:
@@ -109,6 +111,11 @@ class Runner(Generic[OptionsT]):
         else:
             fill(*inputs, out, *scalars)
         return out
+
+    def _through_a_copy(
+        self, inputs: tuple[Any, ...], out: Tensor, options: OptionsT, scalars: tuple[float, ...]
+    ) -> Tensor:
+        return out.copy_(self(inputs, torch.empty_like(out), options, *scalars))
 
     def _remember(self, key: Hashable, tensors: tuple[Any, ...], options: OptionsT) -> _Plan:
         prepared = self._prepare(*tensors, options)
