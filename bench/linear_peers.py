@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import json
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +26,11 @@ def cublas_bf16(cycle: Cycle) -> list[Launch]:
 
 def _humming(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
+    os.environ["HUMMING_TEST_TUNING_SOURCE"] = (
+        ""  # Under pytest it would otherwise choose as in its own tests.
+    )
     config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
     n, k = weight.shape
     with torch.device("cuda"):
@@ -36,7 +42,11 @@ def _humming(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
     }
     layer.load_from_tensors(stored)
     layer.transform()
-    return functools.partial(layer, x)
+    # Its own choices for this many tokens. Left to itself it would compile those for every count.
+    choices = [
+        entry for entry in get_heuristics_config(layer.humming_config) if entry[0] <= len(x) <= entry[1]
+    ]
+    return functools.partial(layer, x, tuning_config=json.dumps(choices))
 
 
 def _quack(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:

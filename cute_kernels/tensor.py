@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,11 @@ class NVFP4Tensor:
             raise TypeError(f"device must be a device, got {device}; `dequantize` converts to other dtypes")
         return NVFP4Tensor(self.data.to(device), self.scales.to(device), self.global_scale.to(device))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As bytes, because pickle can't restore tensors of float8 or float4.
+        packed = self.data.view(torch.uint8), self.scales.view(torch.uint8)
+        return _from_bytes, (*packed, self.global_scale, self.data.dtype, self.scales.dtype)
+
     @staticmethod
     def cat(shards: Sequence["NVFP4Tensor"]) -> "NVFP4Tensor":
         """Joins along N, as for a fused QKV projection. Each shard's rows keep their global scale."""
@@ -56,6 +62,12 @@ class NVFP4Tensor:
             torch.stack([expert.scales.view(torch.uint8) for expert in experts]).view(torch.float8_e4m3fn),
             torch.stack(torch.broadcast_tensors(*map(_full_rank, experts))),
         )
+
+
+def _from_bytes(
+    data: Tensor, scales: Tensor, global_scale: Tensor, data_dtype: torch.dtype, scale_dtype: torch.dtype
+) -> NVFP4Tensor:
+    return NVFP4Tensor(data.view(data_dtype), scales.view(scale_dtype), global_scale)
 
 
 _pytree.register_dataclass(NVFP4Tensor, serialized_type_name=f"{__name__}.NVFP4Tensor")

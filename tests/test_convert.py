@@ -1,6 +1,7 @@
 """`quantize`, `dequantize` and `NVFP4Tensor`."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -179,7 +180,12 @@ def test_cat_and_stack_nest(device):
 
 def test_tensor_is_a_pytree_and_moves(device):
     q = ck.quantize(torch.randn(4, 32))
-    for moved in (q.to(device), _pytree.tree_map(lambda t: t.to(device), q), copy.deepcopy(q).to(device)):
+    for moved in (
+        q.to(device),
+        _pytree.tree_map(lambda t: t.to(device), q),
+        copy.deepcopy(q).to(device),
+        pickle.loads(pickle.dumps(q.to(device))),
+    ):
         assert moved.device.type == device
         assert torch.equal(ck.dequantize(moved).cpu(), ck.dequantize(q))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..kernels.gemv_nvfp4.config import BLOCK
 from ..kernels.gemv_nvfp4.linear import reference
+from ..kernels.gemv_nvfp4.linear.selector import EXACT_TOKENS
 from ..kernels.gemv_nvfp4.operands import check_k
 from ..ops.linear import linear
 from ..tensor import NVFP4Tensor
@@ -62,7 +63,7 @@ class LinearCase(Case):
         magnitude = reference.linear(x.abs(), w.data & 0x77, w.scales, w.global_scale, None)
         tolerance = rounding_tolerance(exact, magnitude, x.dtype)
         if (
-            self.tokens > 64
+            self.tokens > EXACT_TOKENS
         ):  # Each weight may have been rounded to x's dtype; such errors add as a random walk.
             tolerance += 16 * torch.finfo(x.dtype).eps * magnitude / self.k**0.5
         return exact, tolerance

@@ -60,6 +60,11 @@ def in_register(constant: int) -> Uint32:
     return asm(f"{{ .reg .b32 a, b; {masks} and.b32 a, a, b; or.b32 $0, a, {constant}; }}", Uint32)
 
 
+def read_again(special: str) -> Uint32:
+    """A special register, read here rather than kept from an earlier read."""
+    return asm_many(f"mov.u32 $0, {special};", [Uint32], volatile=True)[0]
+
+
 def as_float(bits: Uint32) -> Float32:
     return asm("mov.b32 $0, $1;", Float32, bits)
 

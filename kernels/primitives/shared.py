@@ -12,7 +12,7 @@ def dynamic_base() -> Uint32:
     return Uint32(cute.arch.get_dyn_smem(Uint8, 1024).toint())
 
 
-def load(address: Uint32, nbytes: int, *, cluster_rank: int | None = None) -> list[Uint32]:
+def load(address: Uint32, nbytes: int, *, cluster_rank: Uint32 | None = None) -> list[Uint32]:
     """From this block, or from the same address in the cluster's block `cluster_rank`."""
     space = "shared"
     if cluster_rank is not None:

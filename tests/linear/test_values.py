@@ -27,7 +27,7 @@ def fp32_cublas(monkeypatch):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("tokens", [1, 3, 16, 17, 64, 65])
+@pytest.mark.parametrize("tokens", [1, 3, 16, 17, 64])
 @pytest.mark.parametrize(("n", "k"), [(1, 16), (24, 48), (160, 4112), (131, 2880)])
 def test_ragged_sizes(device, dtype, tokens, n, k):
     x, bias = torch.randn(tokens, k, device=device).to(dtype), torch.randn(n, device=device).to(dtype)
@@ -36,11 +36,22 @@ def test_ragged_sizes(device, dtype, tokens, n, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 2, 8, 12, 32, 50, 200])
+@pytest.mark.parametrize("tokens", [1, 2, 8, 12, 32, 50, 64])
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1024, 28672), (18944, 1536)])
 def test_real_sizes(dtype, tokens, n, k):
     x, weight = torch.randn(tokens, k, device="cuda").to(dtype), random_weight(n, k, "cuda")
     assert_product(ck.linear(x, weight), x, weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("fp32_cublas")
+@pytest.mark.parametrize("tokens", [65, 200, 1100])
+@pytest.mark.parametrize(("n", "k"), [(131, 272), (7168, 2048)])
+def test_prefill(dtype, tokens, n, k):
+    x, weight = torch.randn(tokens, k, device="cuda").to(dtype), random_weight(n, k, "cuda")
+    assert_product(
+        ck.linear(x, weight), x, weight, rounded_weights=ck.explain(ck.linear, x, weight).config.dense
+    )
 
 
 @pytest.mark.parametrize("k", [48, 64])

@@ -9,6 +9,8 @@ from ..config import BLOCK, WARP
 
 # A warp covers this much of K at a time: each of four lanes has 16 bytes of a row.
 STEP_K = 128
+# What a block can have on the GPUs with the most. Registers are budgeted for as many blocks as fit there.
+MOST_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,6 @@ class KernelConfig:
     wgmma: bool = False
     # Instead of all the above: dequantize, and multiply with cuBLAS.
     dense: bool = False
-    release: int = 99
-    rotate: int = 0
-    mode: int = 0
 
     def __post_init__(self) -> None:
         check_field_types(self)
@@ -80,10 +79,7 @@ class KernelConfig:
             "wgmma needs 8 or more tokens and a multiple of 4 row_warps": (
                 not self.wgmma or (self.tokens >= 8 and self.row_warps % 4 == 0)
             ),
-            # A thread's sums stay in registers, with room to decode beside them.
-            "tokens * warp_rows is too large for this many threads": (
-                self.tokens * self.warp_rows // WARP + 40 <= min(255, 2**16 // self.threads)
-            ),
+            "tokens * warp_rows is too large for this many threads": self._blocks_by_registers > 0,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -100,6 +96,20 @@ class KernelConfig:
     @property
     def threads(self) -> int:
         return self.math_threads + WARP * self.copy_warps
+
+    @property
+    def _blocks_by_registers(self) -> int:
+        # A thread's sums, and what it needs to decode beside them.
+        registers = max(self.tokens, 8) * self.warp_rows // WARP + (
+            40 + self.warp_rows * 5 // 4 if self.wgmma else 32 + self.warp_rows
+        )
+        # Each of four schedulers has 16384 registers, and hands them out 8 to a thread.
+        warps = 4 * (16384 // (WARP * 8 * ceil_div(registers, 8)))
+        return min(warps, 48) * WARP // self.threads if registers < 256 else 0
+
+    def resident_blocks(self, shared_bytes: int) -> int:
+        """How many fit on an SM whose blocks can have `shared_bytes`. Each takes 1 KiB more than it asks."""
+        return min((shared_bytes + 1024) // (self.shared_bytes + 1024), self._blocks_by_registers)
 
     @property
     def scale_pitch(self) -> int:

@@ -20,8 +20,6 @@ class Geometry(NamedTuple):
     slice_k: int
     prefetch_k: int
     prefetch_blocks: int
-    release: int
-    rotate: int
     # From one token to the next; for `wgmma`, from one tile of tokens to the next.
     x_row: int
     data_row: int

@@ -24,7 +24,7 @@ from .geometry import ARRANGE_THREADS, ArrangeGeometry, Geometry
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
     if config.dense:
         return [conversion("dequantize", problem.dtype)]
-    compiled = dataclasses.replace(config, prefetch_k=0, release=0, rotate=0)  # These are run-time values.
+    compiled = dataclasses.replace(config, prefetch_k=0)  # That is a run-time value.
     product = KernelSpec("gemv_nvfp4.linear.mma", (compiled, problem.dtype, problem.aligned))
     return [product, KernelSpec("gemv_nvfp4.linear.arrange", (config.tokens,))] if config.wgmma else [product]
 
@@ -109,11 +109,9 @@ def plan(
         *reciprocal(token_tiles),
         slice_k=config.stage_k * ceil_div(problem.k, config.stage_k * config.split_k),
         prefetch_k=config.prefetch_k,
-        prefetch_blocks=device.sm_count * (device.shared_bytes // config.shared_bytes)
+        prefetch_blocks=device.sm_count * config.resident_blocks(device.shared_bytes)
         if config.prefetch_k
         else 0,
-        release=config.release,
-        rotate=config.rotate,
         x_row=2 * padded_k * config.tokens if config.wgmma else x_row,
         data_row=inputs[1].layout.stride(0),
         scales_row=inputs[2].layout.stride(0),

@@ -7,9 +7,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ...primitives import floats, memory, nvfp4, overlap, shared
-from ...primitives.ptx import as_bits, as_float, divide, example_geometry, minimum
+from ...primitives.ptx import as_bits, as_float, divide, example_geometry, minimum, read_again
 from ..config import WARP
-from .config import KernelConfig
+from .config import MOST_SHARED_BYTES, KernelConfig
 from .geometry import Geometry
 from .staging import Rows, Sources
 from .tile import TileProduct
@@ -39,6 +39,8 @@ def _rows(base: Int64, stride: Int64, first: Uint32, count: Uint32, skipped: Int
 class Linear:
     def __init__(self, arch: str, config: KernelConfig, dtype: str, aligned: bool) -> None:
         self.arch, self.config, self.dtype = arch, config, dtype
+        # Copying rows that aren't aligned takes more registers than a full SM would leave.
+        self.resident_blocks = max(1, config.resident_blocks(MOST_SHARED_BYTES)) if aligned else 1
         self.product = TileProduct(arch, config, dtype, aligned)
 
     def locate(self, at: Addresses, geometry: Geometry, block: Uint32) -> tuple[Tile, Sources]:
@@ -63,15 +65,15 @@ class Linear:
         )
 
     @cute.jit
-    def prefetch(self, thread: Uint32, sources: Sources, first_k: Int32, last_k: Int32) -> None:
+    def prefetch(self, thread: Uint32, sources: Sources, k: Int32) -> None:
         # A warp issues its lanes' requests one by one, so the rows are dealt out across the warps.
         warps = self.config.threads // WARP
         row = thread % WARP * warps + thread // WARP
         if row < sources.data.rows:
             data = memory.advance(sources.data.start, row, sources.data.stride)
-            memory.prefetch_range(data + Int64(first_k >> 1), data + Int64(last_k >> 1))
+            memory.prefetch_range(data, data + Int64(k >> 1))
             scales = memory.advance(sources.scales.start, row, sources.scales.stride)
-            memory.prefetch_range(scales + Int64(first_k >> 4), scales + Int64(last_k >> 4))
+            memory.prefetch_range(scales, scales + Int64(k >> 4))
 
     @cute.jit
     def stage_factors(
@@ -84,31 +86,39 @@ class Linear:
             bias = memory.load(at.bias + row * geometry.bias_row, 2, where=at.bias != 0)[0]
             shared.store(table + 8 * thread, [scale, as_bits(floats.unpack(bias, self.dtype)[0])])
 
-    def results(self, ring: Uint32, token: Uint32, row: Uint32) -> list[Uint32]:
-        """Four rows of one token, as two pairs. Every launch adds the parts in this same order."""
+    def add_block(self, sums: list[Float32], at: Uint32, rank: Uint32 | None) -> list[Float32]:
         config = self.config
-        at = ring + token * config.sum_pitch + 4 * row
-        parts = [
-            shared.load(at + turn * config.tokens * config.sum_pitch, 16, cluster_rank=rank)
-            for rank in (range(config.split_k) if config.split_k > 1 else [None])
-            for turn in range(config.k_warps)
-        ]
-        factors = [
-            as_float(word)
-            for i in (0, 16)
-            for word in shared.load(ring + config.factors_offset + 8 * row + i, 16)
-        ]
+        for turn in range(config.k_warps):
+            part = shared.load(at + turn * config.tokens * config.sum_pitch, 16, cluster_rank=rank)
+            sums = [total + as_float(word) for total, word in zip(sums, part, strict=True)]
+        return sums
+
+    @cute.jit
+    def totals(self, at: Uint32) -> list[Float32]:
+        """Four rows of one token. Every launch adds the parts in this same order."""
+        config = self.config
+        sums = [Float32(0.0)] * 4
+        if cutlass.const_expr(config.split_k == 1):
+            sums = self.add_block(sums, at, None)
+        else:
+            # Eight loads at a time hide the latency, and more would spill.
+            for rank in cutlass.range(config.split_k, unroll=max(1, 8 // config.k_warps)):
+                sums = self.add_block(sums, at, Uint32(rank))
+        return sums
+
+    def results(self, ring: Uint32, token: Uint32, row: Uint32) -> list[Uint32]:
+        """Four rows of one token, as two pairs."""
         values = []
-        for i in range(4):
-            total = sum((as_float(part[i]) for part in parts[1:]), as_float(parts[0][i]))
-            values.append(
-                total * factors[2 * i] * Float32(2.0 ** nvfp4.PAIR_EXPONENT[self.dtype]) + factors[2 * i + 1]
-            )
+        for i, total in enumerate(self.totals(ring + token * self.config.sum_pitch + 4 * row)):
+            scale, bias = map(as_float, shared.load(ring + self.config.factors_offset + 8 * (row + i), 8))
+            values.append(total * scale * Float32(2.0 ** nvfp4.PAIR_EXPONENT[self.dtype]) + bias)
         return [floats.pack(values[i], values[i + 1], self.dtype) for i in (0, 2)]
 
     @cute.jit
-    def store(self, thread: Uint32, at: Addresses, geometry: Geometry, tile: Tile, ring: Uint32) -> None:
+    def store(self, at: Addresses, geometry: Geometry, ring: Uint32) -> None:
         config = self.config
+        # Worked out anew, so that the main loop has their registers.
+        thread, (tile, _) = read_again("%tid.x"), self.locate(at, geometry, read_again("%ctaid.x"))
         quads = config.rows // 4
         # The blocks of a cluster take turns, a warp at a time.
         first = (thread // WARP * config.split_k + tile.rank) * WARP + thread % WARP
@@ -135,33 +145,24 @@ class Linear:
         thread, block = Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
         ring = shared.dynamic_base()
         tile, sources = self.locate(at, geometry, block)
-        first_k = Int32(0)
-        if geometry.rotate != 0:
-            stages = Uint32(cutlass.max(sources.k + config.stage_k - 1, config.stage_k)) // config.stage_k
-            first_k = Int32(tile.row // config.rows % stages * config.stage_k)
         if cutlass.const_expr(overlap.supported(self.arch)):
             if block < Uint32(geometry.prefetch_blocks):
-                self.prefetch(
-                    thread, sources, first_k, cutlass.min(sources.k, first_k + Int32(geometry.prefetch_k))
-                )
+                self.prefetch(thread, sources, cutlass.min(sources.k, Int32(geometry.prefetch_k)))
         self.product.init(thread, ring)
         warp = Uint32(cute.arch.make_warp_uniform(Int32(thread // WARP)))
         if warp < config.math_threads // WARP:
             overlap.await_inputs(self.arch)
-            if geometry.release == 99:
-                overlap.release_next(self.arch)
+            overlap.release_next(self.arch)
             self.stage_factors(thread, at, geometry, tile, ring + config.factors_offset)
             self.product.multiply(thread, warp, sources, ring)
         else:
-            self.product.copy(thread - config.math_threads, sources, ring, first_k)
-            if geometry.release == 1:
-                overlap.release_next(self.arch)
+            self.product.copy(thread - config.math_threads, sources, ring)
         if cutlass.const_expr(config.split_k == 1):
             cute.arch.barrier()
-            self.store(thread, at, geometry, tile, ring)
+            self.store(at, geometry, ring)
         else:
             shared.cluster_barrier()
-            self.store(thread, at, geometry, tile, ring)
+            self.store(at, geometry, ring)
             # A block's shared memory must outlive the others' reads of it.
             shared.cluster_barrier()
 
@@ -183,7 +184,8 @@ class Linear:
             block=[config.threads],
             cluster=[config.split_k, 1, 1] if cutlass.const_expr(config.split_k > 1) else None,
             smem=config.shared_bytes,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=self.resident_blocks,
+            preferred_smem_carveout=100,
             stream=stream,
             use_pdl=overlap.supported(self.arch),
         )

@@ -1,42 +1,93 @@
 """The linear layer's heuristic, and the configs that the tuner tries."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 from ....runtime.device import Device, capability
-from ....runtime.family import ceil_div, power_of_two_at_least
+from ....runtime.family import ceil_div
 from .config import KernelConfig, Problem
 
-_DENSE_TOKENS = 512
-_FEW = [(16, 1, 8, 2, 1024), (32, 1, 4, 2, 512), (32, 1, 8, 4, 1024), (32, 2, 4, 2, 512)]
-_MANY = [(16, 2, 2, 2, 256), (32, 2, 2, 2, 256), (32, 4, 2, 4, 256)]
-_GROUPS = [(16, 4, 2, 2, 256), (32, 4, 2, 4, 256), (16, 16, 1, 4, 256)]
+# Up to here results must come from exact weights, which rules out `dense`.
+EXACT_TOKENS = 64
+# Past here `dense` always wins, and its scratch memory doesn't grow with the tokens.
+_FUSED_TOKENS = 1024
+
+# Tiles are (warp_rows, row_warps, k_warps, copy_warps, stage_k). The heuristic chooses among the first
+# list of each pair, which keeps the compiled kernels few; the tuner tries both.
+_FEW_TOKENS = (
+    [(16, 1, 8, 2, 1024), (32, 1, 4, 2, 512), (32, 1, 8, 4, 1024), (32, 2, 4, 2, 512)],
+    [(16, 1, 4, 1, 1024), (16, 2, 8, 4, 1024), (32, 1, 4, 2, 1024), (64, 1, 4, 2, 512), (32, 2, 8, 4, 1024)],
+)
+_MANY_TOKENS = ([(32, 1, 2, 4, 256), (32, 2, 2, 4, 256)], [(32, 1, 4, 4, 512), (32, 2, 4, 4, 512)])
+_WGMMA = (
+    [(16, 4, 2, 2, 256), (16, 8, 2, 4, 256), (16, 16, 1, 4, 256)],
+    [(16, 4, 4, 4, 512), (16, 8, 1, 2, 256), (32, 4, 1, 2, 256), (32, 4, 2, 4, 256), (32, 8, 1, 4, 256)],
+)
 
 
-def _shapes(problem: Problem, device: Device) -> Iterator[KernelConfig]:
-    tokens = min(power_of_two_at_least(problem.tokens), 64)
-    wgmma = tokens > 16 and device.arch == "sm_90a"
-    for tile in _GROUPS if wgmma else _FEW if tokens <= 16 else _MANY:
-        base = KernelConfig(tokens, *tile, wgmma=wgmma)
-        stages = min(3, (device.shared_bytes - 4096) // base.stage_bytes)
-        for split in (1, 2, 4) if capability(device.arch) >= 90 else (1,):
-            if stages >= 2 and (split == 1 or problem.k >= 2 * split * base.stage_k):
-                yield dataclasses.replace(
-                    base, stages=stages, split_k=split, prefetch_k=stages * base.stage_k
-                )
+@functools.cache
+def _configs(tokens: int, device: Device, tuning: bool) -> list[KernelConfig]:
+    def tiles(lists: tuple[list[tuple[int, int, int, int, int]], ...], wgmma: bool) -> Iterator[KernelConfig]:
+        for tile in lists[0] + lists[1] * tuning:
+            yield KernelConfig(tokens, *tile, wgmma=wgmma)
+
+    bases = list(tiles(_FEW_TOKENS if tokens <= 16 else _MANY_TOKENS, wgmma=False))
+    if device.arch == "sm_90a" and tokens >= (16 if tuning else 32):
+        bases += tiles(_WGMMA, wgmma=True)
+    configs = []
+    for base in bases:
+        # Half of the shared memory lets the next kernel move in beside this one.
+        half, whole = ((device.shared_bytes // n - 1100 - 8 * base.rows) // base.stage_bytes for n in (2, 1))
+        preferred = min(4, half if half >= 3 or (half == 2 and not base.wgmma) else whole)
+        for stages in dict.fromkeys([preferred, *(min(n, 6) for n in (half // 2, half, whole) if tuning)]):
+            for split in (1, 2, 3, 4) if capability(device.arch) >= 90 else (1,):
+                if stages >= 2 and (split <= 2 or base.rows >= 64):
+                    ring_k = min(stages, 4) * base.stage_k
+                    configs.append(dataclasses.replace(base, stages=stages, split_k=split, prefetch_k=ring_k))
+    return configs
 
 
-def _cost(config: KernelConfig, problem: Problem, device: Device) -> float:
-    blocks = ceil_div(problem.n, config.rows) * ceil_div(problem.tokens, config.tokens) * config.split_k
-    work = (config.rows + config.tokens) * (problem.k / config.split_k + 512)
-    return ceil_div(blocks, device.sm_count) * work
+def _microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
+    """An estimate with Hopper's rates. It only has to rank configs."""
+    tokens, n, k = problem.tokens, problem.n, problem.k
+    weight_bytes = n * k * 9 / 16
+    if config.dense:
+        product = max(2 * tokens * n * k / 650e6, 2 * n * k / 2.8e6)
+        # It is the safer choice, so a fused kernel must be well ahead.
+        return 0.8 * ((weight_bytes + 2 * n * k) / 2.6e6 + product + 5)
+
+    row_tiles, token_tiles = ceil_div(n, config.rows), ceil_div(tokens, config.tokens)
+    # Larger clusters can't use every SM of a GPC.
+    sms = device.sm_count if config.split_k <= 2 else device.sm_count * 10 // 11
+    blocks_per_sm = ceil_div(row_tiles * token_tiles * config.split_k, sms)
+    slice_k = config.stage_k * ceil_div(k, config.stage_k * config.split_k)
+    warps, octets = config.row_warps * config.k_warps, ceil_div(config.tokens, 8)
+    resident = config.resident_blocks(device.shared_bytes)
+
+    # A scheduler's cycles for 1024 weights: decoding, then the products and fetching their activations.
+    cycles = 95 + (30 + 10 * octets if config.wgmma else octets * (24 + 200 / config.warp_rows))
+    block = config.rows * slice_k / 4096 * cycles + warps * 130 * (1 + octets * config.warp_rows / 128)
+    stalls = 1 + 3 / (min(blocks_per_sm, resident) * warps)
+    compute = blocks_per_sm * block * stalls / 1800
+    memory = max(weight_bytes / 3.1e6, (token_tiles * weight_bytes + row_tiles * 2 * tokens * k) / 5.5e6)
+    latency = 1.0 * (config.split_k > 1) + 1.8 * config.wgmma + 0.7 * (resident == 1) * blocks_per_sm
+    return float((compute**4 + memory**4) ** 0.25 + latency + 0.5)
+
+
+def _ranked(problem: Problem, device: Device, tuning: bool) -> list[tuple[float, KernelConfig]]:
+    tokens = next((size for size in (1, 4, 8, 16, 32) if problem.tokens <= size), 64)
+    configs = _configs(tokens, device, tuning) if problem.tokens <= _FUSED_TOKENS else []
+    configs = configs + [KernelConfig(dense=True)] * (problem.tokens > EXACT_TOKENS)
+    return sorted(((_microseconds(c, problem, device), c) for c in configs), key=lambda pair: pair[0])
 
 
 def heuristic(problem: Problem, device: Device) -> KernelConfig:
-    if problem.tokens > _DENSE_TOKENS:
-        return KernelConfig(dense=True)
-    return min(_shapes(problem, device), key=lambda config: _cost(config, problem, device))
+    return _ranked(problem, device, tuning=False)[0][1]
 
 
 def candidates(problem: Problem, device: Device) -> list[KernelConfig]:
-    return list(dict.fromkeys([heuristic(problem, device), *_shapes(problem, device)]))
+    ranked = _ranked(problem, device, tuning=True)
+    promising = [config for time, config in ranked if config.dense or time <= 1.4 * ranked[0][0] + 1]
+    unprefetched = [dataclasses.replace(config, prefetch_k=0) for config in promising]
+    return list(dict.fromkeys([heuristic(problem, device), *promising, *unprefetched]))

@@ -59,23 +59,16 @@ class TileProduct:
         cute.arch.barrier()
 
     @cute.jit
-    def copy(self, thread: Uint32, sources: Sources, ring: Uint32, first_k: Int32) -> None:
-        """The copying warps' loop. It goes through K from `first_k` on, and then from the start."""
-        done, k, cursor = Int32(0), first_k, Cursor(Uint32(0), Uint32(0))
-        while done < sources.k:
+    def copy(self, thread: Uint32, sources: Sources, ring: Uint32) -> None:
+        """The copying warps' loop."""
+        k, cursor = Int32(0), Cursor(Uint32(0), Uint32(0))
+        while k < sources.k:
             stage, full, free = self._slot(ring, cursor)
             mbarrier.wait(free, cursor.lap ^ 1, self.arch)
             # In the loop, so that its set-up is done while the kernel before still runs.
             overlap.await_inputs(self.arch)
-            if cutlass.const_expr(self.config.mode & 2):
-                mbarrier.arrive(full)
-                if cutlass.const_expr(self.config.wgmma):
-                    if thread == 0:
-                        mbarrier.arrive(full)
-            else:
-                self.stage.fill(thread, sources, k, stage, full)
-            done += self.config.stage_k
-            k = Int32(select_(k + self.config.stage_k < sources.k, k + self.config.stage_k, Int32(0)))
+            self.stage.fill(thread, sources, k, stage, full)
+            k += self.config.stage_k
             cursor = self._next(cursor)
 
     def _scales(self, sources: Sources, row: Uint32, address: Uint32) -> list[Uint32]:
@@ -160,8 +153,7 @@ class TileProduct:
         while done < sources.k:
             stage, full, free = self._slot(ring, cursor)
             mbarrier.wait(full, cursor.lap, self.arch)
-            if cutlass.const_expr(config.mode & 1 == 0):
-                sums = self._multiply_stage(place, sources, stage, sums)
+            sums = self._multiply_stage(place, sources, stage, sums)
             cute.arch.sync_warp()
             if thread % WARP == 0:
                 mbarrier.arrive(free)
