@@ -21,7 +21,6 @@ Peer = Callable[[Sequence[tuple[Any, ...]]], Sequence[Launch]]
 # The time to beat, from a row's floor and peers.
 Bar = Callable[[Row], float | None]
 
-_SAMPLES = 9
 _ROWS = pytest.StashKey[list[Row]]()
 
 
@@ -76,14 +75,15 @@ class Recorder:
         floors = []
 
         def sample() -> float:
-            floors.append(host_us(lambda: x + x, calls=200))
-            return host_us(launch, calls=200)
+            floors.append(host_us(lambda: x + x))
+            return host_us(launch)
 
-        row = self._record(group, name, sample)
+        # Many short turns, so that both see the same spells of a busy CPU.
+        row = self._record(group, name, sample, rounds=201)
         row["floor_us"] = statistics.median(floors)
         row["bar_us"] = bar and bar * row["floor_us"]
 
-    def _record(self, group: str, name: str, sample_us: Callable[[], float]) -> Row:
+    def _record(self, group: str, name: str, sample_us: Callable[[], float], rounds: int = 9) -> Row:
         samples = []
 
         def sample() -> None:
@@ -91,7 +91,7 @@ class Recorder:
             _clock.seconds += samples[-1] * 1e-6
 
         self._benchmark.group = group
-        self._benchmark.pedantic(sample, rounds=_SAMPLES)
+        self._benchmark.pedantic(sample, rounds=rounds)
         row: Row = self._benchmark.extra_info
         row.update(group=group, case=name, us=statistics.median(samples))
         row.update(gpu=torch.cuda.get_device_name(), torch=torch.__version__)

@@ -42,11 +42,10 @@ def _humming(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
     }
     layer.load_from_tensors(stored)
     layer.transform()
-    # Its own choices for this many tokens. Left to itself it would compile those for every count.
-    choices = [
-        entry for entry in get_heuristics_config(layer.humming_config) if entry[0] <= len(x) <= entry[1]
-    ]
-    return functools.partial(layer, x, tuning_config=json.dumps(choices))
+    # Its own choice for this many tokens. Left to itself it would compile those for every count.
+    choices = get_heuristics_config(layer.humming_config)
+    choice = next(config for least, most, config in choices if least < len(x) <= most)
+    return functools.partial(layer, x, tuning_config=json.dumps(choice))
 
 
 def _quack(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:

@@ -33,10 +33,20 @@ def random_nvfp4(*shape, device):
     return data, scales + (scales >= 127)
 
 
-def assert_rounded(result, exact, magnitude):
+def tensor_core_drift(left, right):
+    """A bound on what tensor cores lose in `left @ right`, cuBLAS included.
+
+    They cut the running fp32 sum off, rather than round it, after every 16 terms. So the errors all point
+    towards zero, and each is up to one unit in the last place of a sum that wanders about as far as this.
+    """
+    wandering = (left @ right).abs() + (left.square() @ right.square()).sqrt()
+    return len(right) / 16 * 2.0**-23 * wandering if left.is_cuda else 0
+
+
+def assert_rounded(result, exact, magnitude, drift=0):
     """`result` is `exact` after fp32 sums of terms whose sizes add to `magnitude`, and one rounding."""
     assert result.shape == exact.shape
-    slack = 2.0**-21 * magnitude
+    slack = 2.0**-21 * magnitude + drift
     low, high = (exact - slack).to(result.dtype), (exact + slack).to(result.dtype)
     right = torch.where(exact.isnan(), result.isnan(), (low <= result) & (result <= high))
     assert right.all(), f"{int((~right).sum())} wrong: got {result[~right][:4]}, expected {exact[~right][:4]}"

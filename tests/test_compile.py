@@ -1,6 +1,8 @@
 """Every kernel that a selector or a shipped table can choose compiles, and spills no register."""
 
+import dataclasses
 import itertools
+import json
 
 import pytest
 
@@ -31,8 +33,13 @@ PROBLEMS = {
 def selectable(arch):
     device, specs = TYPICAL_DEVICES[arch], {}
     for family, problems in PROBLEMS.items():
-        shipped = read_table(table_path(family.shipped_tables, family, device), family, device)
-        for problem, config in [*((p, family.heuristic(p, device)) for p in problems), *shipped.items()]:
+        chosen = [(problem, family.heuristic(problem, device)) for problem in problems]
+        # Every shipped table is for a card of this architecture.
+        for path in family.shipped_tables.glob("*.json") if arch == "sm_90a" else ():
+            card = dataclasses.replace(device, model=json.loads(path.read_bytes())["gpu"])
+            assert table_path(family.shipped_tables, family, card) == path
+            chosen += read_table(path, family, card).items()
+        for problem, config in chosen:
             family.check(config, problem, device)
             specs |= dict.fromkeys(family.kernels(problem, config))
     return list(specs)

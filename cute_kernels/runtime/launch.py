@@ -20,14 +20,18 @@ class Launcher:
     def __init__(self, spec: KernelSpec, device: torch.device, geometry: Sequence[int]) -> None:
         import tvm_ffi
 
+        # The public forms of these two look-ups take several microseconds.
+        self._current_stream, self._current_device = (
+            torch._C._cuda_getCurrentRawStream,
+            torch._C._cuda_getDevice,
+        )
         self._index = device.index
         self._kernel = load_kernel(spec, cuda_device(device.index).arch)
         self._geometry = tvm_ffi.Array([int(value) for value in geometry])
 
     def __call__(self, *args: float) -> None:
-        # The public forms of these two look-ups take several microseconds.
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
-        if torch._C._cuda_getDevice() == self._index:
+        stream = self._current_stream(self._index)
+        if self._current_device() == self._index:
             self._kernel(*args, self._geometry, stream)
         else:
             with torch.cuda.device(self._index):

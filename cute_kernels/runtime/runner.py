@@ -1,7 +1,7 @@
 """The warm path of a call: one look-up, one allocation, one launch."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -13,9 +13,9 @@ from .ops import is_traced, needs_dispatcher
 
 OptionsT = TypeVar("OptionsT", bound=Hashable)
 
-# Compares types, dtypes, devices, shapes, strides and autograd state in C++. Reading the same attributes
-# from Python takes longer than the launch. It keeps no reference to the tensors.
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+# Its TensorGuards compare types, dtypes, devices, shapes, strides and autograd state in C++, and keep no
+# reference to the tensors. Reading the same attributes from Python takes longer than the launch.
+_guards: Any = torch._C._dynamo.guards
 _MAX_KEYS, _MAX_PLANS_PER_KEY = 8192, 16
 _runners: "weakref.WeakSet[Runner[Any]]" = weakref.WeakSet()
 
@@ -24,8 +24,8 @@ class Prepared(NamedTuple):
     """How to run every call whose arguments are laid out alike."""
 
     # Of a new result.
-    shape: Sequence[int]
-    strides: Sequence[int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     # Called with the inputs, the tensor to fill and the scalars. A Launcher gets addresses for tensors.
     fill: Callable[..., object]
@@ -39,6 +39,7 @@ class _Plan(NamedTuple):
     matches: Callable[..., bool]
     prepared: Prepared
     device: torch.device
+    gpu: int | None
     spans: list[int]
 
 
@@ -100,7 +101,10 @@ class Runner(Generic[OptionsT]):
 
         shape, strides, dtype, fill = plan.prepared
         if out is None:
-            out = torch.empty_strided(shape, strides, dtype=dtype, device=plan.device)
+            if plan.gpu is not None and plan.gpu == torch._C._cuda_getDevice():
+                out = _guards._empty_strided_cuda(shape, strides, dtype)  # As compiled graphs allocate.
+            else:
+                out = torch.empty_strided(shape, strides, dtype=dtype, device=plan.device)
             addresses[-1] = out.data_ptr()
         elif _overlaps(addresses, plan.spans):
             return self._through_a_copy(inputs, out, options, scalars)
@@ -120,9 +124,10 @@ class Runner(Generic[OptionsT]):
     def _remember(self, key: Hashable, tensors: tuple[Any, ...], options: OptionsT) -> _Plan:
         prepared = self._prepare(*tensors, options)
         present = [tensor for tensor in tensors if tensor is not None]
-        guards = _TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        guards = _guards.TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         spans = [0 if tensor is None or tensor.is_meta else byte_span(tensor) for tensor in tensors]
-        plan = _Plan(guards.check, prepared, present[0].device, spans)
+        device = present[0].device
+        plan = _Plan(guards.check, prepared, device, device.index if device.type == "cuda" else None, spans)
         if len(self._plans) >= _MAX_KEYS:
             self._plans.clear()
         self._plans[key] = [plan, *self._plans.get(key, [])[: _MAX_PLANS_PER_KEY - 1]]

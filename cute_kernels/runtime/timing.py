@@ -27,10 +27,13 @@ class GraphTimer:
         self._graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
+        # Earlier graphs' pools are never reused, and can't be released during a capture.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**30:
+            torch.cuda.empty_cache()
         with torch.cuda.stream(stream):
             launches[0]()
             stream.synchronize()
-            # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing.
+            # `torch.cuda.graph` would empty the cache every time, which takes longer than the timing.
             self._graph.capture_begin()
             try:
                 # While its result lives, each launch has its own output memory too.
@@ -54,13 +57,10 @@ def graph_us(launches: Sequence[Launch], samples: int = 9) -> float:
     return statistics.median(timer.sample_us() for _ in range(samples))
 
 
-def host_us(launch: Launch, calls: int = 500) -> float:
-    """Median host microseconds per eager call, for a kernel that is shorter than its launch."""
-    samples = []
-    for _ in range(7):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            launch()
-        samples.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(samples)
+def host_us(launch: Launch, calls: int = 200) -> float:
+    """One sample of the host microseconds per eager call, for a kernel that is shorter than its launch."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        launch()
+    return (time.perf_counter() - start) * 1e6 / calls

@@ -30,12 +30,12 @@ def store(address: Uint32, words: Sequence[Uint32]) -> None:
     asm_many(code, [], address, *words, volatile=True)
 
 
-def copy_async(target: Uint32, source: Int64, nbytes: int, present: Uint32, where: Boolean) -> None:
-    """Fills `nbytes` with the source's first `present` bytes and then zeros; does nothing unless `where`."""
+def copy_async(target: Uint32, source: Int64, nbytes: int, exists: Boolean, where: Boolean) -> None:
+    """Copies `nbytes` if the source `exists`, and else writes zeros. Does nothing unless `where`."""
     # Only 16-byte copies can skip L1.
-    copy = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {nbytes}, $2;"
-    code = f"{{ .reg .pred p; setp.ne.u32 p, $3, 0; @p {copy} }}"
-    asm_many(code, [], target, source, present, Uint32(where), volatile=True)
+    copy = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {nbytes}, missing;"
+    code = f"{{ .reg .pred missing, p; setp.eq.u32 missing, $2, 0; setp.ne.u32 p, $3, 0; @p {copy} }}"
+    asm_many(code, [], target, source, Uint32(exists), Uint32(where), volatile=True)
 
 
 def cluster_barrier() -> None:

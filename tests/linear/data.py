@@ -25,4 +25,4 @@ def assert_product(result, x, weight, bias=None, rounded_weights=False):
     if bias is not None:
         exact, magnitude = exact + bias, magnitude + bias.abs()
     assert result.dtype == x.dtype
-    oracle.assert_rounded(result, exact, magnitude)
+    oracle.assert_rounded(result, exact, magnitude, oracle.tensor_core_drift(x.double(), values.T))

@@ -15,6 +15,7 @@ from cute_kernels.kernels.gemv_nvfp4.config import Problem
 from cute_kernels.kernels.gemv_nvfp4.launch import FAMILY
 from cute_kernels.runtime.device import typical_device
 from cute_kernels.runtime.runner import Prepared, Runner
+from cute_kernels.runtime.selection import select
 from cute_kernels.runtime.tables import read_table, table_path, write_entry
 from cute_kernels.workloads.gemv import CONTEST_SHAPES, GemvCase
 
@@ -57,11 +58,14 @@ def test_batch_rounds_up(path):
     ]
 
 
-def test_users_entry_beats_the_shipped_one_and_hides_no_other(path):
-    first, second, _ = CONTEST_SHAPES
-    write_entry(path, FAMILY, H100, GemvCase(*first).request().problem, CONFIG, 1.0)
-    assert explain(*first) == ck.Selection(CONFIG, "table", path)
-    assert explain(*second).table.parent == FAMILY.shipped_tables
+def test_users_entry_beats_the_shipped_one_and_hides_no_other(tuning_dir):
+    h200 = dataclasses.replace(H100, model="NVIDIA H200")
+    path = table_path(tuning_dir, FAMILY, h200)
+    first, second, _ = (GemvCase(*shape).request().problem for shape in CONTEST_SHAPES)
+    assert select(FAMILY, first, h200).table.parent == FAMILY.shipped_tables
+    write_entry(path, FAMILY, h200, first, CONFIG, 1.0)
+    assert select(FAMILY, first, h200) == ck.Selection(CONFIG, "table", path)
+    assert select(FAMILY, second, h200).table.parent == FAMILY.shipped_tables
 
 
 def test_changed_table_drops_remembered_plans(path):

@@ -16,13 +16,13 @@ _FUSED_TOKENS = 1024
 # Tiles are (warp_rows, row_warps, k_warps, copy_warps, stage_k). The heuristic chooses among the first
 # list of each pair, which keeps the compiled kernels few; the tuner tries both.
 _FEW_TOKENS = (
-    [(16, 1, 8, 2, 1024), (32, 1, 4, 2, 512), (32, 1, 8, 4, 1024), (32, 2, 4, 2, 512)],
-    [(16, 1, 4, 1, 1024), (16, 2, 8, 4, 1024), (32, 1, 4, 2, 1024), (64, 1, 4, 2, 512), (32, 2, 8, 4, 1024)],
+    [(16, 1, 8, 2, 1024), (32, 1, 4, 2, 512), (32, 1, 4, 2, 1024), (32, 1, 8, 4, 1024), (32, 2, 4, 2, 512)],
+    [(16, 1, 4, 1, 1024), (16, 2, 8, 4, 1024), (64, 1, 4, 2, 512), (32, 2, 8, 4, 1024)],
 )
-_MANY_TOKENS = ([(32, 1, 2, 4, 256), (32, 2, 2, 4, 256)], [(32, 1, 4, 4, 512), (32, 2, 4, 4, 512)])
+_MANY_TOKENS = ([(32, 1, 4, 4, 512), (32, 2, 2, 4, 256)], [(32, 1, 2, 4, 256), (32, 2, 4, 4, 512)])
 _WGMMA = (
-    [(16, 4, 2, 2, 256), (16, 8, 2, 4, 256), (16, 16, 1, 4, 256)],
-    [(16, 4, 4, 4, 512), (16, 8, 1, 2, 256), (32, 4, 1, 2, 256), (32, 4, 2, 4, 256), (32, 8, 1, 4, 256)],
+    [(16, 4, 2, 2, 256), (16, 4, 4, 4, 512), (16, 8, 1, 2, 256), (16, 16, 1, 4, 256)],
+    [(16, 8, 2, 4, 256), (32, 4, 1, 2, 256), (32, 4, 2, 4, 256), (32, 8, 1, 4, 256)],
 )
 
 
@@ -37,19 +37,29 @@ def _configs(tokens: int, device: Device, tuning: bool) -> list[KernelConfig]:
         bases += tiles(_WGMMA, wgmma=True)
     configs = []
     for base in bases:
-        # Half of the shared memory lets the next kernel move in beside this one.
-        half, whole = ((device.shared_bytes // n - 1100 - 8 * base.rows) // base.stage_bytes for n in (2, 1))
-        preferred = min(4, half if half >= 3 or (half == 2 and not base.wgmma) else whole)
-        for stages in dict.fromkeys([preferred, *(min(n, 6) for n in (half // 2, half, whole) if tuning)]):
-            for split in (1, 2, 3, 4) if capability(device.arch) >= 90 else (1,):
-                if stages >= 2 and (split <= 2 or base.rows >= 64):
-                    ring_k = min(stages, 4) * base.stage_k
-                    configs.append(dataclasses.replace(base, stages=stages, split_k=split, prefetch_k=ring_k))
+        quarter, half, whole = (
+            (device.shared_bytes // parts - 1100 - 8 * base.rows) // base.stage_bytes for parts in (4, 2, 1)
+        )
+        if base.wgmma:
+            depths = [min(half, 4), min(whole, 6)]
+        else:  # Half of the shared memory lets the next kernel move in beside this one.
+            depths = [min(half, 4), min(quarter, 4)] if half >= 2 else [min(whole, 4)]
+        splits = (
+            (1,) if capability(device.arch) < 90 else (1, 2) if base.rows < 64 else (1, 2, 4, 3)[: 3 + tuning]
+        )
+        for stages in dict.fromkeys(depths + [min(depth, 6) for depth in (quarter, half, whole) if tuning]):
+            configs += [
+                dataclasses.replace(
+                    base, stages=stages, split_k=split, prefetch_k=min(stages, 4) * base.stage_k
+                )
+                for split in splits
+                if stages >= 2
+            ]
     return configs
 
 
 def _microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
-    """An estimate with Hopper's rates. It only has to rank configs."""
+    """An estimate that only has to rank configs. Its constants are fitted to the tuned layers on an H200."""
     tokens, n, k = problem.tokens, problem.n, problem.k
     weight_bytes = n * k * 9 / 16
     if config.dense:
@@ -66,13 +76,18 @@ def _microseconds(config: KernelConfig, problem: Problem, device: Device) -> flo
     resident = config.resident_blocks(device.shared_bytes)
 
     # A scheduler's cycles for 1024 weights: decoding, then the products and fetching their activations.
-    cycles = 95 + (30 + 10 * octets if config.wgmma else octets * (24 + 200 / config.warp_rows))
-    block = config.rows * slice_k / 4096 * cycles + warps * 130 * (1 + octets * config.warp_rows / 128)
-    stalls = 1 + 3 / (min(blocks_per_sm, resident) * warps)
-    compute = blocks_per_sm * block * stalls / 1800
-    memory = max(weight_bytes / 3.1e6, (token_tiles * weight_bytes + row_tiles * 2 * tokens * k) / 5.5e6)
-    latency = 1.0 * (config.split_k > 1) + 1.8 * config.wgmma + 0.7 * (resident == 1) * blocks_per_sm
-    return float((compute**4 + memory**4) ** 0.25 + latency + 0.5)
+    cycles = 85 + (31 + 9 * octets if config.wgmma else octets * (17 + 320 / config.warp_rows))
+    stages = slice_k // config.stage_k
+    block = config.rows * slice_k / 4096 * cycles + 36 * stages
+    block += warps * 160 * (1 + octets * config.warp_rows / 128)  # Starting, and adding up at the end.
+    stalls = 1 + 1.8 / (min(blocks_per_sm, resident) * warps)
+    # Starting early, behind the small first launch, blocks double up wherever there is room.
+    load = blocks_per_sm + 0.5 * (config.wgmma and resident > blocks_per_sm)
+    compute = load * block * stalls / 1800
+    bandwidth = max(weight_bytes / 3.1e6, (token_tiles * weight_bytes + row_tiles * 2 * tokens * k) / 9.3e6)
+    round_trips = ceil_div(blocks_per_sm, resident) * stages / (config.stages - 0.6)  # Of about 1 us each.
+    fixed = 0.85 + 0.6 * (config.split_k > 1) + 1.0 * config.wgmma + 0.5 * (resident == 1) * blocks_per_sm
+    return float((compute**4 + bandwidth**4 + round_trips**4) ** 0.25 + fixed)
 
 
 def _ranked(problem: Problem, device: Device, tuning: bool) -> list[tuple[float, KernelConfig]]:

@@ -75,18 +75,29 @@ class Stage:
             early = Int32(address & 3) if misaligned else 0
             for j in range(0, row_bytes + piece * misaligned, lanes * piece):
                 left = length - skipped - Int32(first_column) - j + early
-                if misaligned:
-                    present = cutlass.max(cutlass.min(left, piece), 0)
-                else:
-                    present = cutlass.select_(left > 0, Int32(piece), Int32(0))
                 wanted = i < Int32(source.rows - first_row)
+                if misaligned:
+                    wanted &= Uint32(left - 1) >= piece - 1  # Not a word that the row ends in.
                 if j == row_bytes:
                     wanted &= first_column == 0
                 # The swizzles repeat every 2 rows and 256 bytes, which leaves the rest to a constant.
                 base = offset_of(first_row + i % 2, first_column + j % 256)
                 target = stage + base + (offset_of(i - i % 2, j - j % 256) - offset_of(0, 0))
-                shared.copy_async(target, address + j - early, piece, Uint32(present), wanted)
+                shared.copy_async(target, address + j - early, piece, left > 0, wanted)
             address += Int64(source.stride) * step
+
+    @cute.jit
+    def _copy_last_scales(self, thread: Uint32, stage: Uint32, source: Rows, k: Int32, length: Int32) -> None:
+        """The word that each row ends in, byte by byte, since the rest of it may lie outside the tensor."""
+        for row in cutlass.range(Int32(thread), Int32(source.rows), WARP * self.config.copy_warps, unroll=1):
+            start = memory.advance(source.start, Uint32(row), source.stride) + Int64(k >> 4)
+            end = Uint32(start & 3) + Uint32((length - k) >> 4)
+            column, count = end // 4 * 4, end % 4
+            if (count > 0) & (column <= self.config.stage_k // BLOCK):
+                word = Uint32(0)
+                for i in cutlass.range_constexpr(3):
+                    word |= memory.load((start & -4) + Int64(column + i), 1, where=i < count)[0] << 8 * i
+                shared.store(stage + self.scale_offset(Uint32(row), column), [word])
 
     @cute.jit
     def fill(self, thread: Uint32, sources: Sources, k: Int32, stage: Uint32, barrier: Uint32) -> None:
@@ -104,7 +115,12 @@ class Stage:
             shape = config.tokens, 2 * config.stage_k, 16
             self._copy(thread, stage, sources.x, shape, (2 * k, 2 * sources.k), self.x_offset)
         mbarrier.arrive_after_copies(barrier)
+        if cutlass.const_expr(not self.aligned):
+            # A stage's scales take one word more than they fill, so a row may end in the last two stages.
+            if sources.k - k < config.stage_k + 4 * BLOCK:
+                self._copy_last_scales(thread, stage, sources.scales, k, sources.k)
+            mbarrier.arrive(barrier)
 
     @property
     def arrivals(self) -> int:
-        return WARP * self.config.copy_warps + self.config.wgmma
+        return WARP * self.config.copy_warps * (1 if self.aligned else 2) + self.config.wgmma

@@ -53,7 +53,7 @@ class TileProduct:
         if thread < self.config.stages:
             _, full, free = self._slot(ring, Cursor(thread, Uint32(0)))
             mbarrier.init(full, self.stage.arrivals)
-            mbarrier.init(free, self.config.math_threads // WARP)
+            mbarrier.init(free, self.config.math_threads)
             if cutlass.const_expr(self.config.wgmma):
                 mbarrier.publish_to_bulk_copies()
         cute.arch.barrier()
@@ -154,9 +154,7 @@ class TileProduct:
             stage, full, free = self._slot(ring, cursor)
             mbarrier.wait(full, cursor.lap, self.arch)
             sums = self._multiply_stage(place, sources, stage, sums)
-            cute.arch.sync_warp()
-            if thread % WARP == 0:
-                mbarrier.arrive(free)
+            mbarrier.arrive(free)
             done += config.stage_k
             cursor = self._next(cursor)
 
