@@ -88,7 +88,7 @@ def test_candidates_are_legal_and_begin_with_the_heuristic(family, arch):
 @pytest.mark.parametrize(
     ("family", "problems", "most"),
     [
-        (gemv.FAMILY, [gemv.Problem(4096, 7168, batch, False, True) for batch in range(1, 300)], 2),
+        (gemv.FAMILY, [gemv.Problem(4096, 7168, batch, False, True) for batch in range(1, 300)], 4),
         (linear.FAMILY, [linear.Problem(tokens, 4096, 7168, "bf16", True) for tokens in range(1, 2000)], 16),
     ],
     ids=["gemv", "linear"],

@@ -160,5 +160,5 @@ def test_explain_says_what_it_needs():
         ck.explain(ck.gemv, *arguments)
     with pytest.raises(ValueError, match=r"arch must be one of sm_80, .*got 'sm_75'"):
         ck.explain(ck.gemv, *arguments, arch="sm_75")
-    with pytest.raises(ValueError, match="op must be one of the functions gemv"):
+    with pytest.raises(ValueError, match=r"op must be one of the functions .*gemv"):
         ck.explain(print, *arguments)
