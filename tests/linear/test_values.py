@@ -20,10 +20,18 @@ def dtype(request):
 
 
 @pytest.fixture
-def fp32_cublas(monkeypatch):
+def fp32_cublas():
     """By default torch lets cuBLAS add partial sums in 16 bits."""
-    for name in ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, name, False)
+    flags = torch.backends.cuda.matmul
+    before = {
+        name: getattr(flags, name)
+        for name in (f"allow_{t}_reduced_precision_reduction" for t in ("bf16", "fp16"))
+    }
+    for name in before:
+        setattr(flags, name, False)
+    yield
+    for name, value in before.items():
+        setattr(flags, name, value)
 
 
 @pytest.mark.sanitize

@@ -9,8 +9,6 @@ from ..config import BLOCK, WARP
 
 # A warp covers this much of K at a time: each of four lanes has 16 bytes of a row.
 STEP_K = 128
-# What a block can have on the GPUs with the most. Registers are budgeted for as many blocks as fit there.
-MOST_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
+from ....runtime.device import TYPICAL_DEVICES
 from ...primitives import floats, memory, nvfp4, overlap, shared
 from ...primitives.ptx import as_bits, as_float, divide, example_geometry, minimum, read_again
 from ..config import WARP
-from .config import MOST_SHARED_BYTES, KernelConfig
+from .config import KernelConfig
 from .geometry import Geometry
 from .staging import Rows, Sources
 from .tile import TileProduct
@@ -39,8 +40,9 @@ def _rows(base: Int64, stride: Int64, first: Uint32, count: Uint32, skipped: Int
 class Linear:
     def __init__(self, arch: str, config: KernelConfig, dtype: str, aligned: bool) -> None:
         self.arch, self.config, self.dtype = arch, config, dtype
-        # Copying rows that aren't aligned takes more registers than a full SM would leave.
-        self.resident_blocks = max(1, config.resident_blocks(MOST_SHARED_BYTES)) if aligned else 1
+        # Registers are rationed only where that is known not to spill.
+        rationed = aligned and arch == "sm_90a"
+        self.resident_blocks = config.resident_blocks(TYPICAL_DEVICES[arch].shared_bytes) if rationed else 1
         self.product = TileProduct(arch, config, dtype, aligned)
 
     def locate(self, at: Addresses, geometry: Geometry, block: Uint32) -> tuple[Tile, Sources]:
