@@ -39,6 +39,7 @@ def tables(rows: Sequence[Row], style: str) -> dict[str, str]:
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
@@ -49,8 +50,11 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     for (name, points), marker in zip(series.items(), "os^vDP", strict=False):
         axes.scatter([f for f, _ in points], [t / f for f, t in points], 18, marker=marker, label=name)
     axes.axhline(1, color="gray", linewidth=1, label="floor")
-    axes.set(xscale="log", xlabel="floor (us)", ylabel="time / floor", title=title)
-    axes.set_ylim(bottom=0)
+    axes.set(xscale="log", yscale="log", xlabel="floor (us)", ylabel="time / floor", title=title)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
     axes.legend()
     figure.savefig(path, dpi=100)
 
