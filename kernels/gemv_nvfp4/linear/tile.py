@@ -160,8 +160,9 @@ class TileProduct:
 
         cute.arch.barrier(barrier_id=1, number_of_threads=config.math_threads)
         at = ring + (place.turn * config.tokens + 2 * place.lane) * config.sum_pitch + 4 * row
-        for index in cutlass.range_constexpr(len(sums)):
-            tile, within = divmod(index, self.tile_sums)
-            token, below = within // 4 * 8 + within % 2, 16 * tile + within % 4 // 2 * 8
-            if 2 * place.lane + token < config.tokens:
-                shared.store(at + (token * config.sum_pitch + 4 * below), [as_bits(sums[index])])
+        for first in cutlass.range_constexpr(0, len(sums), 4):
+            tile, within = divmod(first, self.tile_sums)
+            for i in cutlass.range_constexpr(4):
+                token, below = 2 * within + i % 2, 16 * tile + i // 2 * 8
+                if 2 * place.lane + token < config.tokens:
+                    shared.store(at + (token * config.sum_pitch + 4 * below), [as_bits(sums[first + i])])
