@@ -79,7 +79,10 @@ def _fill_by_reference(
 
 def _fill_empty_sum(*args: Any) -> None:
     bias, out = args[-2:]
-    out.zero_() if bias is None else out.copy_(bias)
+    if bias is None:
+        out.zero_()
+    else:
+        out.copy_(bias)
 
 
 def _prepare(
@@ -137,11 +140,8 @@ def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     weights, wanted = ctx.saved_tensors, ctx.needs_input_grad
     rows = gradient.reshape(matrix_shape(gradient))
-    for_x = (
-        _input_gradient_op(rows, *weights).unflatten(0, (*gradient.shape[:-1], 1)).squeeze(-2)
-        if wanted[0]
-        else None
-    )
+    x_shape = (*gradient.shape[:-1], 2 * weights[0].shape[1])
+    for_x = _input_gradient_op(rows, *weights).view(x_shape) if wanted[0] else None
     for_weights = [
         ops.no_backward(gradient, field.shape, field.dtype, "linear's weight") if needed else None
         for field, needed in zip(weights, wanted[1:4], strict=True)

@@ -10,7 +10,7 @@ from .config import KernelConfig, Problem
 
 # Up to here results must come from exact weights, which rules out `dense`.
 EXACT_TOKENS = 64
-# Past here `dense` always wins, and its scratch memory doesn't grow with the tokens.
+# Past here only `dense` is considered, since its scratch memory doesn't grow with the tokens.
 _FUSED_TOKENS = 1024
 
 # Tiles are (warp_rows, row_warps, k_warps, copy_warps, stage_k). The heuristic chooses among the first
@@ -24,6 +24,14 @@ _WGMMA = (
     [(16, 4, 2, 2, 256), (16, 4, 4, 4, 512), (16, 8, 1, 2, 256), (16, 16, 1, 4, 256)],
     [(16, 8, 2, 4, 256), (32, 4, 1, 2, 256), (32, 4, 2, 4, 256), (32, 8, 1, 4, 256)],
 )
+
+
+def _splits(base: KernelConfig, device: Device, tuning: bool) -> tuple[int, ...]:
+    if capability(device.arch) < 90:
+        return (1,)
+    if base.rows < 64:
+        return (1, 2)
+    return (1, 2, 4, 3) if tuning else (1, 2, 4)
 
 
 @functools.cache
@@ -44,15 +52,12 @@ def _configs(tokens: int, device: Device, tuning: bool) -> list[KernelConfig]:
             depths = [min(half, 4), min(whole, 6)]
         else:  # Half of the shared memory lets the next kernel move in beside this one.
             depths = [min(half, 4), min(quarter, 4)] if half >= 2 else [min(whole, 4)]
-        splits = (
-            (1,) if capability(device.arch) < 90 else (1, 2) if base.rows < 64 else (1, 2, 4, 3)[: 3 + tuning]
-        )
         for stages in dict.fromkeys(depths + [min(depth, 6) for depth in (quarter, half, whole) if tuning]):
             configs += [
                 dataclasses.replace(
                     base, stages=stages, split_k=split, prefetch_k=min(stages, 4) * base.stage_k
                 )
-                for split in splits
+                for split in _splits(base, device, tuning)
                 if stages >= 2
             ]
     return configs
