@@ -28,10 +28,11 @@ class Prepared(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     # Called with the inputs, the tensor to fill and the scalars. A Launcher gets addresses for tensors.
-    fill: Callable[..., object]
+    # None if `out` is laid out in a way that the kernel can't write.
+    fill: Callable[..., object] | None
 
     @classmethod
-    def like(cls, result: Tensor, fill: Callable[..., object]) -> "Prepared":
+    def like(cls, result: Tensor, fill: Callable[..., object] | None) -> "Prepared":
         return cls(tuple(result.shape), result.stride(), result.dtype, fill)
 
 
@@ -96,7 +97,8 @@ class Runner(Generic[OptionsT]):
             if not dispatched and needs_dispatcher(*present):
                 return None
             if out is not None and any(out is tensor for tensor in inputs):
-                return self._through_a_copy(inputs, out, options, scalars)  # Guards never match a repeat.
+                # Guards never match a repeat.
+                return out.copy_(self(inputs, torch.empty_like(out), options, *scalars))
             plan = self._remember(key, tensors, options)
 
         shape, strides, dtype, fill = plan.prepared
@@ -106,20 +108,15 @@ class Runner(Generic[OptionsT]):
             else:
                 out = torch.empty_strided(shape, strides, dtype=dtype, device=plan.device)
             addresses[-1] = out.data_ptr()
-        elif _overlaps(addresses, plan.spans):
-            return self._through_a_copy(inputs, out, options, scalars)
+        elif fill is None or _overlaps(addresses, plan.spans):
+            return out.copy_(self(inputs, out.new_empty_strided(shape, strides), options, *scalars))
         else:
             torch.autograd.graph.increment_version(out)
         if type(fill) is Launcher:
             fill(*addresses, *scalars)
-        else:
+        elif fill is not None:
             fill(*inputs, out, *scalars)
         return out
-
-    def _through_a_copy(
-        self, inputs: tuple[Any, ...], out: Tensor, options: OptionsT, scalars: tuple[float, ...]
-    ) -> Tensor:
-        return out.copy_(self(inputs, torch.empty_like(out), options, *scalars))
 
     def _remember(self, key: Hashable, tensors: tuple[Any, ...], options: OptionsT) -> _Plan:
         prepared = self._prepare(*tensors, options)

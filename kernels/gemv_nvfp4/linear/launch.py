@@ -68,7 +68,7 @@ def plan(
     bias: Tensor | None,
     out: Tensor,
     config: KernelConfig | None,
-) -> Callable[..., None]:
+) -> Callable[..., None] | None:
     """The `Prepared.fill` for every call whose arguments are laid out as these. No size may be 0."""
     problem, device = problem_of(x, data, scales), cuda_device(x.device.index)
     config = select(FAMILY, problem, device, config).config
@@ -76,15 +76,7 @@ def plan(
     out_matrix = viewed(out, out_shape)
     # With a gap between columns, torch would add the bias after rounding.
     if out_matrix is None or (config.dense and not is_dense(out_matrix, 1)):
-        fill = plan(x, data, scales, global_scale, bias, out.new_empty(out.shape, device="meta"), config)
-
-        def through_a_copy(*tensors: Tensor) -> None:
-            *inputs, out = tensors
-            result = out.new_empty(out.shape)
-            fill(*(addresses(*inputs, result) if isinstance(fill, Launcher) else (*inputs, result)))
-            out.copy_(result)
-
-        return through_a_copy
+        return None
 
     if config.dense:
         slabs, rows = Slabs(data, scales, global_scale, x.dtype, dim=0), Input(x, x_shape, 16)

@@ -50,10 +50,12 @@ class TileProduct:
 
     @cute.jit
     def init(self, thread: Uint32, ring: Uint32) -> None:
-        if thread < self.config.stages:
-            _, full, free = self._slot(ring, Cursor(thread, Uint32(0)))
-            mbarrier.init(full, self.stage.arrivals)
-            mbarrier.init(free, self.config.math_threads)
+        # One thread does them all, since the instruction takes one address for a whole warp.
+        if thread == 0:
+            for slot in cutlass.range_constexpr(self.config.stages):
+                _, full, free = self._slot(ring, Cursor(Uint32(slot), Uint32(0)))
+                mbarrier.init(full, self.stage.arrivals)
+                mbarrier.init(free, self.config.math_threads)
             if cutlass.const_expr(self.config.wgmma):
                 mbarrier.publish_to_bulk_copies()
         cute.arch.barrier()
