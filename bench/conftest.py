@@ -53,8 +53,11 @@ class Recorder:
         torch.cuda.empty_cache()
         cycle = case.argument_cycle()
         check_result(case.run(cycle[0]), *case.expected(*cycle[0]))
+        choice = ck.explain(type(case).op, *cycle[0])
+        if hasattr(choice.config, "algorithm"):
+            self._benchmark.extra_info["algorithm"] = choice.config.algorithm
         self._benchmark.extra_info.update(
-            source=ck.explain(type(case).op, *cycle[0]).source,
+            source=choice.source,
             peers_us={name: graph_us(peer(cycle)) for name, peer in (peers or {}).items()},
         )
         self.launches(group, str(case), case.launches(cycle), [case.traffic], bar)

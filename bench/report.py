@@ -25,6 +25,8 @@ def _columns(row: Row) -> Row:
         columns["target"] = f"{row['bar_us']:.2f} {'met' if row['us'] <= row['bar_us'] else 'MISSED'}"
     if "spaced_us" in row:
         columns |= {"spaced": row["spaced_us"], **row.get("peers_us", {})}
+    if "algorithm" in row:
+        columns["algorithm"] = row["algorithm"]
     if "source" in row:
         columns["config from"] = row["source"]
     return columns
@@ -43,8 +45,10 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    series = {"cute_kernels": [(row["floor_us"], row["us"]) for row in rows]}
+    series: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
+        ours = "cute_kernels" + ", handed to cuDNN" * (row.get("algorithm") == "cudnn")
+        series.setdefault(ours, []).append((row["floor_us"], row["us"]))
         for peer, time in row.get("peers_us", {}).items():
             series.setdefault(peer, []).append((row["floor_us"], time))
     for (name, points), marker in zip(series.items(), "os^vDP", strict=False):

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 from . import nn
 from .checkpoint import load_nvfp4
+from .kernels.conv2d.config import KernelConfig as Conv2dConfig
 from .kernels.gemv_nvfp4.config import KernelConfig as GemvConfig
 from .kernels.gemv_nvfp4.linear.config import KernelConfig as LinearConfig
+from .ops.conv2d import conv2d
 from .ops.convert import dequantize, quantize
 from .ops.explain import explain
 from .ops.gemv import gemv
@@ -18,11 +20,13 @@ from .tensor import NVFP4Tensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Conv2dConfig",
     "GemvConfig",
     "LinearConfig",
     "NVFP4Tensor",
     "Selection",
     "TuningTableError",
+    "conv2d",
     "dequantize",
     "explain",
     "gemv",

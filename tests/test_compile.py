@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from cute_kernels.kernels.conv2d import launch as conv2d
 from cute_kernels.kernels.floor import launch as floor
 from cute_kernels.kernels.gemv_nvfp4 import launch as gemv
 from cute_kernels.kernels.gemv_nvfp4.convert import launch as convert
@@ -16,6 +17,8 @@ from cute_kernels.runtime.tables import read_table, table_path
 
 SIZES = sorted({size for shift in range(19) for size in (1 << shift, 3 << shift)})
 BOOLS = (False, True)
+# (kernel, stride, padding of both sides)
+STEMS = [(3, 1, 2), (3, 2, 2), (7, 2, 6), (4, 4, 0), (14, 14, 0), (16, 16, 0)]
 # Dense enough to reach every branch of the selectors.
 PROBLEMS = {
     gemv.FAMILY: [
@@ -26,6 +29,24 @@ PROBLEMS = {
         linear.Problem(tokens, 16 * n, 64 * k, dtype, aligned)
         for tokens, n, k in itertools.product([1 << shift for shift in range(12)], SIZES[:28:2], SIZES[:20:3])
         for dtype, aligned in itertools.product(("bf16", "f16"), BOOLS)
+    ],
+    # Depthwise kernels are compiled for each filter size, so this has the usual ones.
+    conv2d.FAMILY: [
+        conv2d.Problem(
+            batch, inputs, outputs, size, size, k, k, dtype, last, stride, stride, pad, pad, 1, 1, groups
+        )
+        for (inputs, outputs, k, stride, pad, groups) in [
+            *[(3, outputs, k, stride, pad, 1) for outputs in (20, 64, 96, 768) for k, stride, pad in STEMS],
+            *[(channels, channels, k, 1, 2, 1) for channels in (16, 128) for k in (1, 3, 8, 16, 32)],
+            *[(96, 96, k, stride, k - 1, 96) for k, stride in ((3, 1), (3, 2), (5, 1), (7, 1), (31, 1))],
+        ]
+        for batch, size in ((1, 31), (32, 112))
+        for dtype, last in itertools.product(("f32", "bf16"), BOOLS)
+    ]
+    + [
+        conv2d.Problem(8, inputs, 64, 112, 112, k, k, "f16", groups=groups, activation=activation)
+        for inputs, k, groups in ((3, 3, 1), (64, 7, 64), (64, 32, 1))
+        for activation in ("relu", "silu", "gelu")
     ],
 }
 

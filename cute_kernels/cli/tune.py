@@ -47,7 +47,10 @@ def parse_cases(arguments: argparse.Namespace) -> list[Case]:
     cases = []
     for shape in arguments.shapes:
         sizes = re.split(r"\s*[,x]\s*", shape.strip("() "))
-        if len(sizes) != len(names) or not all(size.isdecimal() and int(size) for size in sizes):
+        if len(sizes) != len(names) or not all(
+            size.isdecimal() and (int(size) or name in case_type.may_be_zero)
+            for name, size in zip(names, sizes, strict=True)
+        ):
             raise ValueError(f"a shape is {','.join(names).upper()}, each a positive integer, got {shape!r}")
         cases += [case_type(*map(int, sizes), *values) for values in options]
     return list(dict.fromkeys(cases))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+ITEM_BYTES = {name: dtype.itemsize for dtype, name in PTX_TYPES.items()}
 
 
 def _either(options: Collection[object]) -> str:

@@ -19,9 +19,10 @@ RecordT = TypeVar("RecordT", bound="DataclassInstance")
 
 @dataclass(frozen=True, eq=False)
 class KernelFamily(Generic[ProblemT, ConfigT]):
-    """Problems are frozen dataclasses of int, bool and str fields; configs, of int and bool fields.
+    """Problems and configs are frozen dataclasses of int, bool and str fields.
 
-    Both raise ValueError when constructed with values that are illegal on their own.
+    Both raise ValueError when constructed with values that are illegal on their own. A config with a str
+    field lists the strings that it may hold in the class attribute `names`.
     """
 
     name: str
@@ -51,6 +52,15 @@ def reciprocal(divisor: int) -> tuple[int, int]:
     return ceil_div(1 << shift, divisor), shift
 
 
+def divisor(count: int) -> int:
+    """`count` and its reciprocal in one field of a geometry, for the kernels' `split_index`."""
+    return count << 32 | reciprocal(count)[0]
+
+
+def round_up(count: int, size: int) -> int:
+    return size * ceil_div(count, size)
+
+
 def check_field_types(record: "DataclassInstance") -> None:
     for name, kind in type(record).__annotations__.items():
         value = getattr(record, name)
@@ -71,11 +81,14 @@ def from_fields(record_type: type[RecordT], values: Mapping[str, Any]) -> Record
 
 def config_to_ints(config: Any) -> list[int]:
     """The form in which a config crosses a torch.library op."""
-    return [int(getattr(config, name)) for name in config.__dataclass_fields__]
+    values = [getattr(config, name) for name in config.__dataclass_fields__]
+    return [config.names.index(value) if isinstance(value, str) else int(value) for value in values]
 
 
 def config_from_ints(config_type: type[ConfigT], values: Sequence[int] | None) -> ConfigT | None:
     if values is None:
         return None
+    names = getattr(config_type, "names", ())
+    readers: dict[object, Callable[[int], object]] = {bool: bool, int: int, str: names.__getitem__}
     fields = dataclasses.fields(config_type)
-    return config_type(*(bool(v) if f.type is bool else int(v) for f, v in zip(fields, values, strict=True)))
+    return config_type(*(readers[field.type](value) for field, value in zip(fields, values, strict=True)))

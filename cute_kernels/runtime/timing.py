@@ -10,6 +10,7 @@ import torch
 Launch = Callable[[], object]
 
 _MIN_LAUNCHES = 40
+_LONG_SECONDS = 0.01
 
 
 def copies_to_evict_l2(nbytes: int) -> int:
@@ -22,7 +23,6 @@ class GraphTimer:
     """A CUDA graph that cycles through `launches`, each of which works on its own inputs."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
-        cycle = list(launches) * math.ceil(_MIN_LAUNCHES / len(launches))
         self._launches = launches  # They own the memory that the graph reads.
         self._graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
@@ -33,6 +33,12 @@ class GraphTimer:
         with torch.cuda.stream(stream):
             launches[0]()
             stream.synchronize()
+            start = time.perf_counter()
+            launches[0]()
+            stream.synchronize()
+            # Repeats hide the time that a replay takes to start, which slow launches don't need.
+            wanted = min(_MIN_LAUNCHES, _LONG_SECONDS / (time.perf_counter() - start))
+            cycle = list(launches) * math.ceil(wanted / len(launches))
             # `torch.cuda.graph` would empty the cache every time, which takes longer than the timing.
             self._graph.capture_begin()
             try:

@@ -12,6 +12,8 @@ from torch import Tensor
 from ..ops.explain import Request, request_of
 from ..runtime.timing import Launch, copies_to_evict_l2
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
 
 @dataclass(frozen=True)
 class Case(abc.ABC):
@@ -20,6 +22,7 @@ class Case(abc.ABC):
     op: ClassVar[Callable[..., Tensor]]
     # The values of each option that is a string.
     choices: ClassVar[Mapping[str, Sequence[str]]] = {}
+    may_be_zero: ClassVar[Sequence[str]] = ()
 
     @classmethod
     @abc.abstractmethod

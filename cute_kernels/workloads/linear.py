@@ -13,10 +13,9 @@ from ..kernels.gemv_nvfp4.linear.selector import EXACT_TOKENS
 from ..kernels.gemv_nvfp4.operands import check_k
 from ..ops.linear import linear
 from ..tensor import NVFP4Tensor
-from .base import Case, rounding_tolerance
+from .base import DTYPES, Case, rounding_tolerance
 from .gemv import random_data, random_scales
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # (N, K) of the layers in the shipped table.
 TUNED_LAYERS = [(7168, 16384), (28672, 4096), (4096, 14336), (4096, 4096), (2048, 2048)]
 # Kept out of every tuning table and of the sweeps behind the heuristic, which they put to the test.
@@ -44,7 +43,7 @@ class LinearCase(Case):
     dtype: str = "bf16"
 
     op = linear
-    choices: ClassVar[Mapping[str, Sequence[str]]] = {"dtype": tuple(DTYPES)}
+    choices: ClassVar[Mapping[str, Sequence[str]]] = {"dtype": ("bf16", "fp16")}
 
     def __post_init__(self) -> None:
         check_k(self.k, "the shape", (self.tokens, self.n, self.k))

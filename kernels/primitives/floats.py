@@ -21,6 +21,17 @@ def unpack(pair: Uint32, dtype: str) -> list[Float32]:
     return asm_many(code, [Float32, Float32], pair)
 
 
+def to_words(values: Sequence[Float32], dtype: str) -> list[Uint32]:
+    """The opposite of `from_words`. A last value without a partner is in the low half."""
+    if dtype == "f32":
+        return [as_bits(value) for value in values]
+    return [pack(values[i], values[min(i + 1, len(values) - 1)], dtype) for i in range(0, len(values), 2)]
+
+
+def from_words(words: Sequence[Uint32], dtype: str) -> list[Float32]:
+    return [value for word in words for value in unpack(word, dtype)]
+
+
 def multiply(a: Uint32, b: Uint32 | int, dtype: str) -> Uint32:
     # sm_80 has no bf16 multiply. Adding -0 changes nothing, not even the sign of a zero.
     return asm(f"fma.rn.{dtype}x2 $0, $1, $2, $3;", Uint32, a, b, 0x80008000)

@@ -21,13 +21,8 @@ def arrive_after_copies(barrier: Uint32) -> None:
     asm_many("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [], barrier, volatile=True)
 
 
-def publish_to_bulk_copies() -> None:
-    """Between `init` and the block's next barrier, if `copy_bulk` is to be used."""
-    asm_many("fence.proxy.async.shared::cta;", [], volatile=True)
-
-
 def copy_bulk(target: Uint32, source: Int64, nbytes: int, barrier: Uint32) -> None:
-    """Counts as one arrival, once the bytes have landed. Needs sm_90."""
+    """Counts as one arrival, once the bytes have landed. Needs sm_90, and `shared.publish` after `init`."""
     code = f"""
         mbarrier.arrive.expect_tx.shared::cta.b64 _, [$2], {nbytes};
         cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {nbytes}, [$2];

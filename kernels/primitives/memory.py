@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cutlass import Boolean, Int64, Uint32
 
-from .ptx import asm, asm_many, registers
+from .ptx import asm, asm_many, only_where, registers
 
 ACCESS_TYPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
@@ -39,14 +39,8 @@ def load(
     return asm_many(code, [Uint32] * words, address, Uint32(where), volatile=True)
 
 
-def store(address: Int64, words: Sequence[Uint32], nbytes: int) -> None:
-    asm_many(
-        f"st.global.{ACCESS_TYPES[nbytes]} [$0], {registers(1, len(words))};",
-        [],
-        address,
-        *words,
-        volatile=True,
-    )
+def store(address: Int64, words: Sequence[Uint32], nbytes: int, where: Boolean | None = None) -> None:
+    only_where(where, f"st.global.{ACCESS_TYPES[nbytes]} [$0], {registers(1, len(words))};", address, *words)
 
 
 def prefetch_range(start: Int64, end: Int64) -> None:

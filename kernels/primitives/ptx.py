@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
 
 GeometryT = TypeVar("GeometryT", bound=NamedTuple)
@@ -65,6 +65,11 @@ def read_again(special: str) -> Uint32:
     return asm_many(f"mov.u32 $0, {special};", [Uint32], volatile=True)[0]
 
 
+def keep_order() -> None:
+    """The assembler moves nothing across this, which otherwise only ticks a profiler's counter."""
+    asm_many("pmevent 0;", [], volatile=True)
+
+
 def as_float(bits: Uint32) -> Float32:
     return asm("mov.b32 $0, $1;", Float32, bits)
 
@@ -80,6 +85,22 @@ def minimum(a: Uint32, b: Uint32 | int) -> Uint32:
 def divide(dividend: Uint32, multiplier: Int64, shift: Int64) -> Uint32:
     """By the divisor that the host gave to `reciprocal`."""
     return Uint32((Int64(dividend) * Int64(Uint32(multiplier))) >> shift)
+
+
+def split_index(index: Uint32, divisor: Int64) -> tuple[Uint32, Uint32]:
+    """`divmod` by the count that the host gave to `divisor`."""
+    count = Uint32(divisor >> 32)
+    shift = 63 - asm("clz.b32 $0, $1;", Uint32, count - 1)
+    quotient = divide(index, divisor, Int64(shift))
+    return quotient, index - quotient * count
+
+
+def only_where(where: Boolean | None, instruction: str, *operands: Any) -> None:
+    """An instruction with no result, which threads whose `where` is false skip."""
+    if where is not None:
+        instruction = f"{{ .reg .pred p; setp.ne.u32 p, ${len(operands)}, 0; @p {instruction} }}"
+        operands = (*operands, Uint32(where))
+    asm_many(instruction, [], *operands, volatile=True)
 
 
 def example_geometry(geometry_type: type[GeometryT]) -> GeometryT:

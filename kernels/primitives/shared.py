@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cutlass import Boolean, Int64, Uint8, Uint32, cute
 
 from .memory import ACCESS_TYPES
-from .ptx import asm, asm_many, registers
+from .ptx import asm, asm_many, only_where, registers
 
 
 def dynamic_base() -> Uint32:
@@ -25,17 +25,52 @@ def load(address: Uint32, nbytes: int, *, cluster_rank: Uint32 | None = None) ->
     return asm_many(code, [Uint32] * words, address, volatile=True)
 
 
-def store(address: Uint32, words: Sequence[Uint32]) -> None:
-    code = f"st.shared.{ACCESS_TYPES[4 * len(words)]} [$0], {registers(1, len(words))};"
-    asm_many(code, [], address, *words, volatile=True)
+def load_words(address: Uint32, count: int) -> list[Uint32]:
+    """From a multiple of 16. It may read up to 12 bytes further."""
+    return [word for i in range(0, count, 4) for word in load(address + 4 * i, 16)][:count]
 
 
-def copy_async(target: Uint32, source: Int64, nbytes: int, exists: Boolean, where: Boolean) -> None:
-    """Copies `nbytes` if the source `exists`, and else writes zeros. Does nothing unless `where`."""
+def load_matrices(address: Uint32, count: int) -> list[Uint32]:
+    """Matrices of 8 rows of 4 words. Lane 8m + r gives the address of row r of matrix m.
+
+    From each matrix a lane gets word `lane % 4` of row `lane // 4`, as the tensor cores' operands are held.
+    """
+    code = f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16 {registers(0, count)}, [${count}];"
+    return asm_many(code, [Uint32] * count, address, volatile=True)
+
+
+def store(
+    address: Uint32, words: Sequence[Uint32], nbytes: int | None = None, where: Boolean | None = None
+) -> None:
+    kind = ACCESS_TYPES[nbytes or 4 * len(words)]
+    only_where(where, f"st.shared.{kind} [$0], {registers(1, len(words))};", address, *words)
+
+
+def copy_async(
+    target: Uint32, source: Int64, nbytes: int, exists: Boolean | bool = True, where: Boolean | None = None
+) -> None:
+    """Copies `nbytes` if the source `exists`, and else writes zeros."""
     # Only 16-byte copies can skip L1.
     copy = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {nbytes}, missing;"
     code = f"{{ .reg .pred missing, p; setp.eq.u32 missing, $2, 0; setp.ne.u32 p, $3, 0; @p {copy} }}"
-    asm_many(code, [], target, source, Uint32(exists), Uint32(where), volatile=True)
+    asm_many(
+        code, [], target, source, Uint32(exists), Uint32(True if where is None else where), volatile=True
+    )
+
+
+def commit_copies() -> None:
+    """Makes a group of this thread's `copy_async` calls since the last one."""
+    asm_many("cp.async.commit_group;", [], volatile=True)
+
+
+def await_copies(pending: int) -> None:
+    """Until all but this thread's latest `pending` groups have landed."""
+    asm_many(f"cp.async.wait_group {pending};", [], volatile=True)
+
+
+def publish() -> None:
+    """Before a barrier, lets bulk copies and `wgmma` see what this thread has put in shared memory."""
+    asm_many("fence.proxy.async.shared::cta;", [], volatile=True)
 
 
 def cluster_barrier() -> None:

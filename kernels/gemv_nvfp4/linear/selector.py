@@ -17,9 +17,16 @@ _FUSED_TOKENS = 1024
 # list of each pair, which keeps the compiled kernels few; the tuner tries both.
 _FEW_TOKENS = (
     [(16, 1, 8, 2, 1024), (32, 1, 4, 2, 512), (32, 1, 4, 2, 1024), (32, 1, 8, 4, 1024), (32, 2, 4, 2, 512)],
-    [(16, 1, 4, 1, 1024), (16, 2, 8, 4, 1024), (64, 1, 4, 2, 512), (32, 2, 8, 4, 1024)]
-    # These share out rows that a power of two would leave unevenly on the SMs.
-    + [(16, 5, 4, 4, 512), (16, 7, 4, 4, 512), (32, 3, 4, 4, 512), (32, 5, 4, 4, 512)],
+    [
+        (16, 1, 4, 1, 1024),
+        (16, 2, 8, 4, 1024),
+        (64, 1, 4, 2, 512),
+        (32, 2, 8, 4, 1024),
+        # These share out rows that a power of two would leave unevenly on the SMs.
+        (16, 5, 4, 4, 512),
+        (32, 3, 4, 4, 512),
+        (32, 5, 4, 4, 512),
+    ],
 )
 _MANY_TOKENS = ([(32, 1, 4, 4, 512), (32, 2, 2, 4, 256)], [(32, 1, 2, 4, 256), (32, 2, 4, 4, 512)])
 _WGMMA = (

@@ -57,7 +57,7 @@ class TileProduct:
                 mbarrier.init(full, self.stage.arrivals)
                 mbarrier.init(free, self.config.math_threads)
             if cutlass.const_expr(self.config.wgmma):
-                mbarrier.publish_to_bulk_copies()
+                shared.publish()
         cute.arch.barrier()
 
     @cute.jit
@@ -114,9 +114,7 @@ class TileProduct:
             b = nvfp4.in_pair_order(shared.load(at + 2 * (2 * j * config.stage_k + step * STEP_K), 16))
             for half in range(2):
                 for f, c in zip(fragments, tiles, strict=True):
-                    c[j : j + 4] = mma.mma_16x8x16(
-                        f[half], b[2 * half : 2 * half + 2], c[j : j + 4], self.dtype
-                    )
+                    c[j : j + 4] = mma.warp_mma(f[half], b[2 * half : 2 * half + 2], c[j : j + 4], self.dtype)
 
     def _multiply_stage(
         self, place: Place, sources: Sources, stage: Uint32, sums: list[Float32]

@@ -1,0 +1,1 @@
+"""Convolutions in which each channel has one filter of its own."""

@@ -1,0 +1,1 @@
+"""Overlap-save FFT, for large kernels."""

@@ -1,0 +1,1 @@
+"""Implicit GEMM, for any convolution."""

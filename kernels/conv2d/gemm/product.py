@@ -1,0 +1,238 @@
+"""The implicit GEMM: a warp has 16 pixels, and all of the block's output channels.
+
+While one step along K is multiplied, the next one's input is on its way to registers, and the weights of
+the two after it to shared memory.
+"""
+
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, Uint32, cute
+
+from ....runtime.arguments import ITEM_BYTES
+from ...primitives import floats, memory, mma, overlap, shared
+from ...primitives.activation import activate
+from ...primitives.ptx import as_bits, as_float, example_geometry, read_again, split_index
+from ..config import WARP
+from . import gather
+from .gather import Pixel
+from .plan import LINE, SLOTS, WARP_PIXELS, Geometry, Layout
+
+
+class Product:
+    def __init__(
+        self, arch: str, layout: Layout, warps: int, wgmma: bool, ragged: bool, stores: str, activation: str
+    ) -> None:
+        self.arch, self.layout, self.threads = arch, layout, WARP * warps
+        self.wgmma, self.ragged = wgmma and arch == "sm_90a", ragged
+        self.stores, self.activation = stores, activation
+        self.item_bytes = ITEM_BYTES[layout.dtype]
+        self.tables = SLOTS * layout.weight_bytes
+        self.biases = self.tables + SLOTS * layout.table_bytes
+
+    def _place(self, thread: Uint32, block: Uint32, geometry: Geometry) -> tuple[list[Uint32], Uint32]:
+        """The thread's two pixels, and the block's tile of channels."""
+        pixel_tile, channel_tile = split_index(block, geometry.channel_tiles)
+        first, group = (
+            (pixel_tile * (self.threads // WARP) + thread // WARP) * WARP_PIXELS,
+            thread % WARP // 4,
+        )
+        if self.stores == "pairs":
+            return [first + 2 * group, first + 2 * group + 1], channel_tile
+        return [first + group, first + group + 8], channel_tile
+
+    def copy(self, thread: Uint32, weights: Int64, table: Int64, step: Uint32, steps: Uint32) -> None:
+        """A step's weights, and the table of the step after it."""
+        layout, target = self.layout, shared.dynamic_base() + 16 * thread
+        source = memory.advance(weights + Int64(16 * thread), step, layout.weight_bytes)
+        for i in range(0, layout.weight_bytes, 16 * self.threads):
+            wanted = step < steps
+            if i + 16 * self.threads > layout.weight_bytes:
+                wanted &= i + 16 * thread < layout.weight_bytes
+            shared.copy_async(target + step % SLOTS * layout.weight_bytes + i, source + i, 16, where=wanted)
+        source = memory.advance(table + Int64(16 * thread), step + 1, layout.table_bytes)
+        target += self.tables + step % SLOTS * layout.table_bytes
+        shared.copy_async(target, source, 16, where=(step + 1 < steps) & (16 * thread < layout.table_bytes))
+        shared.commit_copies()
+
+    def _multiply_quarter(
+        self, a: list[Uint32], weights: Uint32, quarter: int, lane: Uint32, sums: list[Float32]
+    ) -> list[Float32]:
+        """For fp32, the first quarter starts new sums."""
+        layout = self.layout
+        operands: Any = [(a, layout.dtype)]
+        if layout.parts == 2:
+            operands = zip(
+                zip(*(mma.split(word, "a") for word in a), strict=True), mma.SPLIT_TYPES, strict=True
+            )
+        operands = list(operands)
+        fresh = layout.parts == 2 and quarter == 0
+        if self.wgmma:
+            mma.group_begin()
+        elif fresh:
+            sums = [Float32(0.0)] * len(sums)
+        for part, (words, dtype) in enumerate(operands):
+            at = weights + part * layout.channels * LINE
+            if self.wgmma:
+                sums = mma.group_mma(
+                    words, at % 2**18 // 16 + 2 * quarter, sums, dtype, not fresh or part > 0
+                )
+                continue
+            at += (lane // 16 * 8 + lane % 8) * LINE + ((2 * quarter + lane // 8 % 2) ^ lane % 8) * 16
+            b = [
+                word for i in range(0, layout.channels, 16) for word in shared.load_matrices(at + i * LINE, 4)
+            ]
+            sums = [
+                value
+                for i in range(0, len(b), 2)
+                for value in mma.warp_mma(words, b[i : i + 2], sums[2 * i : 2 * i + 4], dtype)
+            ]
+        return sums
+
+    def step(
+        self,
+        thread: Uint32,
+        pixels: list[Pixel],
+        slot: Uint32,
+        state: list[Any],
+        more: bool,
+    ) -> list[Any]:
+        """`state` is the sums, then the words fetched for each pixel, then the taps if they are `ragged`."""
+        layout, count = self.layout, self.layout.channels // 2
+        words = 16 if layout.piece_bytes == 2 else 8
+        totals, taps = state[:count], state[count + 2 * words :]
+        upper, lower = (
+            gather.operand_words(state[count + i : count + i + words], taps, layout.piece_bytes)
+            for i in (0, words)
+        )
+        weights = shared.dynamic_base() + slot * layout.weight_bytes
+        table = (
+            shared.dynamic_base()
+            + self.tables
+            + slot * layout.table_bytes
+            + thread % 4 * (layout.table_bytes // 4)
+        )
+        fetched: list[list[Uint32]] = [[], []]
+        sums, entries = totals, []
+        for quarter in range(4):
+            # The next step's pieces are asked for between the products, which hide the arithmetic.
+            part = max(layout.table_bytes // 16, 16)
+            if more and quarter * part < layout.table_bytes // 4:
+                new = shared.load_words(table + quarter * part, part // 4)
+                for row, pieces in zip(fetched, gather.fetch(pixels, new, layout.piece_bytes), strict=True):
+                    row += pieces
+                entries += new
+                cute.arch.sync_warp()  # Or the assembler puts the loads off until the products are done.
+            a = [upper[2 * quarter], lower[2 * quarter], upper[2 * quarter + 1], lower[2 * quarter + 1]]
+            sums = self._multiply_quarter(a, weights, quarter, thread % WARP, sums)
+        if self.wgmma:
+            mma.group_commit()
+            mma.group_wait(0)
+        if layout.parts == 2:
+            sums = [total + value for total, value in zip(totals, sums, strict=True)]
+        return [*sums, *fetched[0], *fetched[1], *(entries[1::2] if self.ragged else [])]
+
+    def start(self, thread: Uint32, pixels: list[Pixel], table: Int64) -> list[Any]:
+        layout = self.layout
+        table += Int64(thread % 4 * (layout.table_bytes // 4))
+        entries = [word for i in range(0, layout.table_bytes // 4, 16) for word in memory.load(table + i, 16)]
+        upper, lower = gather.fetch(pixels, entries, layout.piece_bytes)
+        return [
+            *[Float32(0.0)] * (layout.channels // 2),
+            *upper,
+            *lower,
+            *(entries[1::2] if self.ragged else []),
+        ]
+
+    def stage_biases(self, thread: Uint32, biases: Int64, channel_tile: Uint32, geometry: Geometry) -> None:
+        group, group_tile = split_index(channel_tile, geometry.group_tiles)
+        for column in (thread + i for i in range(0, self.layout.channels, self.threads)):
+            output, mine = group_tile * self.layout.channels + column, column < self.layout.channels
+            source = biases + (Int64(group) * geometry.group_outputs + Int64(output)) * geometry.bias_stride
+            exists = mine & (biases != 0) & (output < Uint32(geometry.group_outputs))
+            value = floats.unpack(memory.load(source, self.item_bytes, where=exists)[0], self.layout.dtype)[0]
+            shared.store(shared.dynamic_base() + self.biases + 4 * column, [as_bits(value)], where=mine)
+
+    def store(self, out: Int64, geometry: Geometry, sums: list[Float32]) -> None:
+        """See `channel_of` for the order of the sums."""
+        # Worked out anew, so that the main loop has their registers.
+        thread = read_again("%tid.x")
+        indices, channel_tile = self._place(thread, read_again("%ctaid.x"), geometry)
+        group, group_tile = split_index(channel_tile, geometry.group_tiles)
+        dtype, run = self.layout.dtype, 16 // self.item_bytes
+        first = group_tile * self.layout.channels + thread % 4 * run
+        out += (Int64(group) * geometry.group_outputs + Int64(first)) * geometry.out_channel
+        left = Int32(geometry.group_outputs) - Int32(first)
+        pixels = [gather.output_of(index, geometry) for index in indices]
+        for channel in range(0, self.layout.channels, 4 * run):
+            biases = shared.load_words(
+                shared.dynamic_base() + self.biases + 4 * (channel + thread % 4 * run), run
+            )
+            rows = [
+                [
+                    activate(
+                        sums[channel // 2 + i // 2 * 4 + 2 * row + i % 2] + as_float(bias), self.activation
+                    )
+                    for i, bias in enumerate(biases)
+                ]
+                for row in range(2)
+            ]
+            if self.stores == "channels":
+                pieces = [(0, row, rows[row]) for row in range(2)]
+            elif self.stores == "pairs":
+                pieces = [(i, 0, [rows[0][i], rows[1][i]]) for i in range(run)]
+            else:
+                pieces = [(i, row, [rows[row][i]]) for i in range(run) for row in range(2)]
+            for i, row, values in pieces:
+                exists, offset = pixels[row]
+                step = self.item_bytes if self.stores == "channels" else geometry.out_channel
+                memory.store(
+                    out + offset + (channel + i) * step,
+                    floats.to_words(values, dtype),
+                    len(values) * self.item_bytes,
+                    where=exists & (channel + i < left),
+                )
+
+    def await_step(self) -> None:
+        shared.await_copies(SLOTS - 2)
+        if self.wgmma:
+            shared.publish()
+        cute.arch.barrier()
+
+    @cute.kernel
+    def conv2d_gemm(self, x: Int64, arranged: Int64, biases: Int64, out: Int64, geometry: Geometry) -> None:
+        thread, steps = Uint32(cute.arch.thread_idx()[0]), Uint32(geometry.steps)
+        indices, channel_tile = self._place(thread, Uint32(cute.arch.block_idx()[0]), geometry)
+        x += Int64(split_index(channel_tile, geometry.group_tiles)[0]) * geometry.x_group
+        pixels = [gather.locate(indices[0], x, geometry), gather.locate(indices[1], x, geometry)]
+        weights = memory.advance(arranged, channel_tile * steps, self.layout.weight_bytes)
+        table = arranged + geometry.table_offset
+        overlap.await_inputs(self.arch)
+        for ahead in cutlass.range_constexpr(SLOTS - 1):
+            self.copy(thread, weights, table, Uint32(ahead), steps)
+        state = self.start(thread, pixels, table)
+        self.stage_biases(thread, biases, channel_tile, geometry)
+        for step in cutlass.range(Int32(steps) - 1, unroll=1):
+            self.await_step()
+            self.copy(thread, weights, table, Uint32(step) + (SLOTS - 1), steps)
+            state = self.step(thread, pixels, Uint32(step) % SLOTS, state, True)
+        self.await_step()
+        overlap.release_next(self.arch)
+        self.store(out, geometry, self.step(thread, pixels, (steps - 1) % SLOTS, state, False))
+
+    @cute.jit
+    def launch(
+        self, x: Int64, arranged: Int64, biases: Int64, out: Int64, geometry: Geometry, stream: CUstream
+    ) -> None:
+        self.conv2d_gemm(x, arranged, biases, out, geometry).launch(
+            grid=[geometry.blocks],
+            block=[self.threads],
+            smem=self.layout.shared_bytes,
+            stream=stream,
+            use_pdl=overlap.supported(self.arch),
+        )
+
+
+def build(arch: str, *arguments: Any) -> tuple[Any, tuple[Any, ...]]:
+    return Product(arch, *arguments).launch, (*[Int64(0)] * 4, example_geometry(Geometry))
