@@ -125,7 +125,7 @@ class Linear:
         # The blocks of a cluster take turns, a warp at a time.
         first = (thread // WARP * config.split_k + tile.rank) * WARP + thread % WARP
         for index in cutlass.range(
-            Int32(first), Int32(tile.tokens * quads), config.threads * config.split_k, unroll=1
+            Int32(first), Int32(tile.tokens * quads), config.math_threads * config.split_k, unroll=1
         ):
             token, row = Uint32(index) // quads, Uint32(index) % quads * 4
             pairs = self.results(ring, token, row)
@@ -157,15 +157,17 @@ class Linear:
             overlap.release_next(self.arch)
             self.stage_factors(thread, at, geometry, tile, ring + config.factors_offset)
             self.product.multiply(thread, warp, sources, ring)
+            if cutlass.const_expr(config.split_k == 1):
+                self.product.math_barrier()
+            else:
+                shared.cluster_barrier()
+            self.store(at, geometry, ring)
         else:
             self.product.copy(thread - config.math_threads, sources, ring)
-        if cutlass.const_expr(config.split_k == 1):
-            cute.arch.barrier()
-            self.store(at, geometry, ring)
-        else:
-            shared.cluster_barrier()
-            self.store(at, geometry, ring)
-            # A block's shared memory must outlive the others' reads of it.
+            if cutlass.const_expr(config.split_k > 1):
+                shared.cluster_barrier()
+        # A block's shared memory must outlive the others' reads of it.
+        if cutlass.const_expr(config.split_k > 1):
             shared.cluster_barrier()
 
     @cute.jit

@@ -72,6 +72,12 @@ class TileProduct:
             self.stage.fill(thread, sources, k, stage, full)
             k += self.config.stage_k
             cursor = self._next(cursor)
+        # The warp must outlive its copies.
+        shared.commit_copies()
+        shared.await_copies(0)
+
+    def math_barrier(self) -> None:
+        cute.arch.barrier(barrier_id=1, number_of_threads=self.config.math_threads)
 
     def _scales(self, sources: Sources, row: Uint32, address: Uint32) -> list[Uint32]:
         if self.stage.aligned:
@@ -158,7 +164,7 @@ class TileProduct:
             done += config.stage_k
             cursor = self._next(cursor)
 
-        cute.arch.barrier(barrier_id=1, number_of_threads=config.math_threads)
+        self.math_barrier()
         at = ring + (place.turn * config.tokens + 2 * place.lane) * config.sum_pitch + 4 * row
         for first in cutlass.range_constexpr(0, len(sums), 4):
             tile, within = divmod(first, self.tile_sums)
