@@ -94,18 +94,20 @@ class Problem:
 class KernelConfig:
     """An algorithm, and its sizes. One that is 0 is chosen to suit the problem."""
 
-    names = ("gemm", "fft", "depthwise", "toeplitz", "cudnn")
+    names = ("gemm", "stem", "fft", "depthwise", "toeplitz", "cudnn")
 
     algorithm: str = "gemm"
     # fft: the side of a transform. depthwise and toeplitz: the side of a block's square of outputs.
     tile: int = 0
-    # gemm, depthwise and toeplitz: a block's output channels, and its warps.
+    # gemm, stem, depthwise and toeplitz: a block's output channels and, but for stem, its warps.
     channels: int = 0
     warps: int = 0
-    # gemm: multiply with `wgmma` on a GPU that has it.
+    # gemm and stem: multiply with `wgmma` on a GPU that has it.
     wgmma: bool = True
     # fft: the most memory that a call may take for spectra.
     scratch_mib: int = 1024
+    # cudnn: hand it an NCHW layer as channels-last, which our own kernel converts from and to.
+    transpose: bool = False
 
     def __post_init__(self) -> None:
         check_field_types(self)
@@ -117,6 +119,12 @@ class KernelConfig:
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+def check_needs(config: KernelConfig, problem: Problem, needs: dict[str, bool]) -> None:
+    for need, holds in needs.items():
+        if not holds:
+            raise ValueError(f"{config.algorithm} needs {need}, got {problem}")
 
 
 def bucket(problem: Problem) -> Problem:

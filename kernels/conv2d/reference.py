@@ -45,13 +45,15 @@ class Settings(NamedTuple):
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings, dtype: torch.dtype) -> Tensor:
     """Worked out and returned in `dtype`."""
+    # Padded here, since oneDNN can crash on a channels-last row whose taps all lie in the padding.
+    sides = [side for total in settings.padding[::-1] for side in (total // 2, total - total // 2)]
     with torch.autocast(x.device.type, enabled=False):
         sums = F.conv2d(
-            settings.pad_unevenly(x).to(dtype),
+            F.pad(x.to(dtype), sides),
             weight.to(dtype),
             None if bias is None else bias.to(dtype),
             settings.stride,
-            settings.side_padding,
+            0,
             settings.dilation,
             settings.groups,
         )

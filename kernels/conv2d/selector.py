@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ...runtime.compiler import KernelSpec
 from ...runtime.device import Device
-from . import cudnn
 from .config import KernelConfig, Problem
+from .cudnn import plan as cudnn
 from .depthwise import plan as depthwise
 from .fft import plan as fft
 from .gemm import plan as gemm
+from .stem import plan as stem
 
 
 class Algorithm(Protocol):
@@ -37,6 +38,7 @@ class Algorithm(Protocol):
 
 ALGORITHMS: dict[str, Algorithm] = {
     "gemm": gemm,
+    "stem": stem,
     "fft": fft,
     "depthwise": depthwise,
     "toeplitz": depthwise,
@@ -61,6 +63,8 @@ def _ranked(problem: Problem, device: Device) -> list[tuple[float, KernelConfig]
             except ValueError:
                 continue
             timed.append((algorithm.microseconds(config, problem, device), config))
+    if not timed:
+        raise ValueError(f"the images are too large for every algorithm, got {problem}")
     return sorted(timed, key=lambda pair: pair[0])
 
 

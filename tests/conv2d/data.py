@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
 import cute_kernels as ck
 
@@ -13,7 +14,13 @@ from ..oracle import assert_rounded
 
 Config = ck.Conv2dConfig
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-DENSE = [Config("gemm"), Config("gemm", wgmma=False), Config("fft"), Config("cudnn")]
+DENSE = [
+    Config("gemm"),
+    Config("gemm", wgmma=False),
+    Config("fft"),
+    Config("cudnn"),
+    Config("cudnn", transpose=True),
+]
 DEPTHWISE = [Config("depthwise"), Config("toeplitz"), Config("gemm"), Config("cudnn")]
 ACTIVATIONS = {
     None: lambda x: x,
@@ -21,11 +28,16 @@ ACTIVATIONS = {
     "silu": lambda x: x / (1 + (-x).exp()),
     "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
 }
+each_layout = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
 def name(value):
     if isinstance(value, Config):
-        return value.algorithm + "-mma" * (not value.wgmma)
+        return value.algorithm + "-mma" * (not value.wgmma) + "-transpose" * value.transpose
     return str(value).removeprefix("torch.")
 
 

@@ -11,9 +11,9 @@ from cute_kernels.workloads.conv2d import CONTEST_CASES, WEAK_LAYERS, WIDE_LAYER
 from .. import engine
 from .data import ACTIVATIONS, DENSE, DEPTHWISE, Config, assert_convolution, exact, layer, name
 
-each_algorithm = pytest.mark.parametrize(
-    ("config", "groups"), [*((c, 1) for c in DENSE if c.wgmma), *((c, 8) for c in DEPTHWISE[:2])], ids=name
-)
+# With the groups that a layer of 8 channels needs for it.
+ALGORITHMS = [*((c, 1) for c in DENSE if c.wgmma), *((c, 8) for c in DEPTHWISE[:2])]
+each_algorithm = pytest.mark.parametrize(("config", "groups"), ALGORITHMS, ids=name)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,7 @@ def test_sizes_may_be_lists_or_numpy_integers(device):
         (Config("fft", scratch_mib=0), {}, "scratch_mib=0 is too little"),
         (Config("gemm", channels=192), {}, "channels must be one of"),
         (Config("gemm"), {"dilation": 3000, "padding": 30000}, "dilated kernel"),
+        (Config("stem"), {}, "stem needs bf16 or fp16"),
         (Config("depthwise"), {}, "as many groups as"),
         (Config("toeplitz"), {"groups": 4}, "bf16 or fp16"),
         (Config("depthwise", 32, 32, 8), {"groups": 4, "stride": 2}, "shared memory"),
@@ -85,6 +86,11 @@ def test_illegal_config(config, options, message):
         ck.explain(ck.conv2d, *tensors, **options, config=config, arch="sm_90a")
 
 
+def test_images_too_large_for_every_algorithm():
+    with pytest.raises(ValueError, match="too large for every algorithm"):
+        ck.explain(ck.conv2d, *layer((1, 3, 99999, 99999), 3, 1, "meta"), arch="sm_90a")
+
+
 def test_unknown_algorithm():
     with pytest.raises(ValueError, match=r"algorithm must be one of .*'winograd'"):
         Config("winograd")
@@ -94,7 +100,8 @@ def test_unknown_algorithm():
     ("case", "algorithm"),
     [
         *((case, "fft") for case in CONTEST_CASES),
-        *((case, "gemm") for case in in_both_layouts(WEAK_LAYERS[:2])),
+        *((case, "stem") for case in in_both_layouts(WEAK_LAYERS[:1])),
+        *((case, "gemm") for case in in_both_layouts(WEAK_LAYERS[1:2])),
         *((case, "toeplitz") for case in in_both_layouts(WEAK_LAYERS[2:])),
         *((case, "cudnn") for case in in_both_layouts(WIDE_LAYERS)[::2]),
     ],
@@ -123,7 +130,10 @@ def test_the_forced_algorithm_runs(config, groups, compiled, tmp_path):
         if "cutlass_conv2d_" in event["name"]
     ]
     fft = ["transform", "transform", "spectra", "transform"]
-    assert ours == {"gemm": ["arrange", "gemm"], "fft": fft, "cudnn": []}.get(config.algorithm, ["depthwise"])
+    cudnn = ["relayout"] * (3 if config.transpose else 1)
+    assert ours == {"gemm": ["arrange", "gemm"], "fft": fft, "cudnn": cudnn}.get(
+        config.algorithm, ["depthwise"]
+    )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -235,7 +245,7 @@ def test_fft_scratch_memory_is_capped(mib):
 
 
 @pytest.mark.gpu
-@each_algorithm
+@pytest.mark.parametrize(("config", "groups"), [*ALGORITHMS, (Config("stem"), 1)], ids=name)
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_more_than_2_to_the_31_elements(config, groups, channels_last):
     engine.require_free_memory(24)

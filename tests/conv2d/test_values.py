@@ -15,22 +15,19 @@ from .data import (
     DTYPES,
     Config,
     assert_convolution,
+    each_layout,
     exact,
     layer,
     name,
+    pairs,
     relative_errors,
     skip_unless_legal,
 )
 
-each_layout = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
 # With the groups that a layer of 8 channels needs for it.
 each_algorithm = pytest.mark.parametrize(
     ("config", "groups"), [*((c, 1) for c in DENSE), *((c, 8) for c in DEPTHWISE[:2])], ids=name
 )
-
-
-def pairs(low, high):
-    return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
 @pytest.mark.parametrize("config", [*DENSE, *DEPTHWISE[:2]], ids=name)
@@ -77,6 +74,9 @@ def test_random_layers(device, config, data):
         (Config("gemm", warps=12), (2, 5, 9, 7), 70, (2, 3), {"padding": "same"}),
         (Config("gemm", wgmma=False), (1, 16, 9, 8), 16, 3, {"padding": 1, "groups": 2, "dilation": 2}),
         (Config("gemm"), (1, 1, 6, 8), 3, (6, 8), {}),
+        (Config("cudnn"), (2, 5, 9, 7), 3, 3, {"activation": "relu"}),
+        (Config("cudnn", transpose=True), (3, 24, 6, 10), 40, (2, 3), {"padding": "same"}),
+        (Config("cudnn", transpose=True), (2, 64, 8, 12), 6, 3, {"padding": 1, "groups": 2}),
         (Config("fft", 16), (2, 5, 20, 23), 3, (4, 5), {"padding": "same"}),
         (Config("fft", 32), (1, 3, 32, 32), 70, 32, {}),
         (Config("fft", 64), (1, 1, 70, 9), 5, (9, 2), {"padding": 1}),
@@ -241,6 +241,11 @@ def test_fft_in_chunks_gives_the_same_bits(device, scratch_mib, outputs, batch):
     tensors = layer((batch, 10, 40, 40), outputs, 9, device)
     result = assert_convolution(*tensors, config=Config("fft", 32, scratch_mib=scratch_mib))
     assert torch.equal(result, ck.conv2d(*tensors, config=Config("fft", 32)))
+
+
+def test_every_tap_in_the_padding(device):
+    tensors = layer((1, 6, 12, 1), 3, 1, device, channels_last=True, groups=3)
+    assert_convolution(*tensors, stride=2, padding=(0, 1), dilation=(1, 2), groups=3)
 
 
 def test_empty_tensors(device):

@@ -15,7 +15,7 @@ from ....runtime.compiler import KernelSpec
 from ....runtime.device import Device
 from ....runtime.family import ceil_div, divisor, round_up
 from ....runtime.launch import Launcher
-from ..config import KernelConfig, Problem, check_choice
+from ..config import KernelConfig, Problem, check_choice, check_needs
 
 TILES, CHANNELS, WARPS = (16, 32), (4, 8, 16, 32), (4, 8, 16)
 # The most columns that a lane's eight outputs may depend on, since it holds them in registers.
@@ -156,13 +156,13 @@ def variants(problem: Problem, device: Device) -> list[KernelConfig]:
         KernelConfig(algorithm, tile, channels, warps)
         for algorithm in ("depthwise", "toeplitz")
         for tile in TILES
-        for channels in ((2 * bundle, 4 * bundle) if p.channels_last else (bundle, 2 * bundle))
+        for channels in (bundle, 2 * bundle, 4 * bundle)[: 2 + p.channels_last]
         for warps in WARPS
     ]
 
 
 def check(config: KernelConfig, problem: Problem, device: Device) -> None:
-    p, name = problem, config.algorithm
+    p = problem
     check_choice("tile", config.tile, TILES)
     check_choice("channels", config.channels, CHANNELS[p.item_bytes == 2 :])
     check_choice("warps", config.warps, tuple(n for n in WARPS if n <= config.channels <= 4 * n))
@@ -177,9 +177,7 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
         f"{shape.shared_bytes} bytes of shared memory": shape.shared_bytes <= device.shared_bytes,
         "fewer than 2**31 blocks": _blocks(p, config)[0] < 2**31,
     }
-    for rule, holds in rules.items():
-        if not holds:
-            raise ValueError(f"{name} needs {rule}, got {p}")
+    check_needs(config, p, rules)
 
 
 def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:

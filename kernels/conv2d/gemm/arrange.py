@@ -14,7 +14,7 @@ from cutlass import Boolean, Int32, Int64, Uint32, cute, select_
 from ....runtime.arguments import ITEM_BYTES
 from ...primitives import memory, mma, overlap
 from ...primitives.ptx import example_geometry, split_index
-from .plan import ARRANGE_THREADS, ENTRY_BYTES, LINE, NO_TAP, ArrangeGeometry, Layout
+from .arrangement import ARRANGE_THREADS, ENTRY_BYTES, LINE, NO_TAP, ArrangeGeometry, Layout
 
 
 class Term(NamedTuple):

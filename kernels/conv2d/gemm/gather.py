@@ -8,7 +8,8 @@ from cutlass import Boolean, Int32, Int64, Uint32, select_
 
 from ...primitives import memory
 from ...primitives.ptx import permute_bytes, split_index
-from .plan import NO_TAP, Geometry
+from .arrangement import NO_TAP
+from .plan import Geometry
 
 _TOP_BITS = Uint32(0x80008000)
 
@@ -61,10 +62,15 @@ def fetch(pixels: Sequence[Pixel], entries: Sequence[Uint32], piece_bytes: int) 
     return rows
 
 
+def real_halves(tap: Uint32) -> Uint32:
+    """A mask of the halves of a 4-byte piece that aren't padding within a run."""
+    return ~permute_bytes(tap, 0, 0xBB99)
+
+
 def operand_words(fetched: Sequence[Uint32], taps: Sequence[Uint32], piece_bytes: int) -> list[Uint32]:
     """A pixel's eight words. With `taps`, padding within a run is cleared, since 0 * NaN isn't 0."""
     if piece_bytes == 2:
         return [permute_bytes(a, b, 0x5410) for a, b in zip(fetched[0::2], fetched[1::2], strict=True)]
     if taps:
-        return [word & ~permute_bytes(tap, 0, 0xBB99) for word, tap in zip(fetched, taps, strict=True)]
+        return [word & real_halves(tap) for word, tap in zip(fetched, taps, strict=True)]
     return list(fetched)

@@ -8,75 +8,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ....runtime.compiler import KernelSpec
 from ....runtime.device import Device
-from ....runtime.family import ceil_div, divisor, round_up
-from ....runtime.launch import Launcher, addresses
-from ..config import KernelConfig, Problem, check_choice
+from ....runtime.family import ceil_div, divisor
+from ....runtime.launch import Launcher
+from ..config import KernelConfig, Problem, check_choice, check_needs
+from .arrangement import NO_TAP, Arrangement
 
-# A step along K is this many bytes of each pixel and output channel. Four lanes share it.
-LINE = 128
 WARP_PIXELS = 16
-# A piece's entry in the table: its offset from a pixel's first, in pieces, and its tap as (row, column).
-ENTRY_BYTES = 8
-# A tap has 15 bits each way, and no pixel has this one.
-NO_TAP = 0x7FFF
-ARRANGE_THREADS = 256
 SLOTS = 3
-
-
-class Layout(NamedTuple):
-    """What both kernels are compiled for."""
-
-    dtype: str
-    channels: int
-    piece_bytes: int
-
-    @property
-    def parts(self) -> int:
-        """fp32 weights are stored as the two words of `mma.split`."""
-        return 2 if self.dtype == "f32" else 1
-
-    @property
-    def weight_bytes(self) -> int:
-        """Of one step."""
-        return self.parts * self.channels * LINE
-
-    @property
-    def table_bytes(self) -> int:
-        return LINE // self.piece_bytes * ENTRY_BYTES
-
-    @property
-    def shared_bytes(self) -> int:
-        return SLOTS * (self.weight_bytes + self.table_bytes) + 4 * self.channels
-
-
-class ArrangeGeometry(NamedTuple):
-    """Strides are in bytes."""
-
-    blocks: int
-    steps: int  # A `divisor`, as are the next four.
-    group_tiles: int
-    padded_run: int
-    inner: int
-    kernel_h: int
-    runs: int
-    run: int
-    lead: int
-    group_outputs: int
-    dilation_h: int
-    dilation_w: int
-    weight_output: int
-    weight_channel: int
-    weight_row: int
-    weight_column: int
-    x_channel: int
-    x_row: int
-    x_column: int
-    table_offset: int
 
 
 class Geometry(NamedTuple):
@@ -108,29 +50,6 @@ class Geometry(NamedTuple):
     table_offset: int
 
 
-class _Runs:
-    """K as runs that are contiguous in the input: a kernel row of one channel, or of all if channels-last.
-
-    A run is padded to whole pieces, with `lead` elements in front so that they are aligned.
-    """
-
-    def __init__(self, problem: Problem) -> None:
-        p, group_inputs = problem, problem.in_channels // problem.groups
-        self.inner = group_inputs if p.channels_last else 1
-        self.length, self.count = p.kernel_w * self.inner, p.kernel_h * group_inputs // self.inner
-        before = p.padding_w // 2 * self.inner
-        joined = p.dilation_w == 1 and (p.groups == 1 or not p.channels_last)
-        for piece in (size // p.item_bytes for size in (16, 8, 4, p.item_bytes)):
-            aligned = joined and p.stride_w * self.inner % piece == 0 and p.width * self.inner % piece == 0
-            # Only a word's halves can be masked.
-            self.ragged = bool(before % piece or self.length % piece)
-            if self.inner % piece == 0 or (aligned and (not self.ragged or piece * p.item_bytes == 4)):
-                break
-        self.piece_bytes, self.lead = piece * p.item_bytes, -before % piece
-        self.padded = round_up(self.lead + self.length, piece)
-        self.steps = ceil_div(self.count * self.padded * p.item_bytes, LINE)
-
-
 def _widths(problem: Problem, wgmma: bool) -> tuple[int, ...]:
     if problem.dtype == "f32":
         return (32, 64, 128) if wgmma else (32, 64)
@@ -154,7 +73,7 @@ def _tiles(problem: Problem, config: KernelConfig) -> tuple[int, int]:
 
 
 def check(config: KernelConfig, problem: Problem, device: Device) -> None:
-    p, runs = problem, _Runs(problem)
+    p = problem
     check_choice("channels", config.channels, _widths(p, config.wgmma and device.arch == "sm_90a"))
     check_choice("warps", config.warps, (4, 8, 12))
     pixel_tiles, group_tiles = _tiles(p, config)
@@ -166,17 +85,14 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
         "fewer than 2**32 elements in an image": p.in_strides[0] < 2**32 * p.item_bytes,
         "fewer than 2**31 output pixels and blocks": max(p.pixels + 256, pixel_tiles * group_tiles * p.groups)
         < 2**31,
-        "less than 4 GiB of padded weights": p.groups * group_tiles * config.channels * runs.steps * LINE
-        < 2**32,
+        "less than 4 GiB of padded weights": Arrangement(p, config.channels).table_offset < 2**32,
     }
-    for limit, holds in limits.items():
-        if not holds:
-            raise ValueError(f"gemm needs {limit}, got {p}")
+    check_needs(config, p, limits)
 
 
 def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
-    runs, (pixel_tiles, group_tiles) = _Runs(problem), _tiles(problem, config)
-    layout = Layout(problem.dtype, config.channels, runs.piece_bytes)
+    arrangement, (pixel_tiles, group_tiles) = Arrangement(problem, config.channels), _tiles(problem, config)
+    runs, layout = arrangement.runs, arrangement.layout
     # An SM's cycles for one step of 64 pixels.
     products = 2 * layout.parts * config.channels * (1 if device.arch == "sm_90a" else 2.5)
     gathering = 60 + 1000 / runs.piece_bytes + layout.parts * config.channels * (1 + 8 / config.warps)
@@ -187,37 +103,27 @@ def microseconds(config: KernelConfig, problem: Problem, device: Device) -> floa
     return 5 + arranging + max(compute, sum(problem.traffic) / 2.4e6)
 
 
-def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
-    p, runs = problem, _Runs(problem)
-    layout = Layout(p.dtype, config.channels, runs.piece_bytes)
+def stores(p: Problem, adjacent_pixels: int) -> str:
+    """What one store writes: 16 bytes of "channels", "pairs" of pixels, or a "single" value."""
     if p.channels_last:
-        stores = "channels" if p.out_channels // p.groups * p.item_bytes % 16 == 0 else "single"
-    else:
-        stores = "pairs" if p.item_bytes == 2 and p.out_strides[1] % 4 == 0 else "single"
+        return "channels" if p.out_channels // p.groups * p.item_bytes % 16 == 0 else "single"
+    return "pairs" if p.item_bytes == 2 and adjacent_pixels % 2 == 0 else "single"
+
+
+def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
+    p, arrangement = problem, Arrangement(problem, config.channels)
+    tile = arrangement.layout, config.wgmma, stores(p, p.out_size[0] * p.out_size[1]), p.activation
     return [
-        KernelSpec("conv2d.gemm.arrange", (layout,)),
-        KernelSpec(
-            "conv2d.gemm.product", (layout, config.warps, config.wgmma, runs.ragged, stores, p.activation)
-        ),
+        arrangement.kernel,
+        KernelSpec("conv2d.gemm.product", (config.warps, arrangement.runs.ragged, *tile)),
     ]
 
 
 def plan(problem: Problem, config: KernelConfig, weight: Tensor, bias: Tensor | None) -> Callable[..., None]:
-    p, runs, device = problem, _Runs(problem), weight.device
-    pixel_tiles, group_tiles = _tiles(p, config)
-    layout = Layout(p.dtype, config.channels, runs.piece_bytes)
-    table_offset = p.groups * group_tiles * runs.steps * layout.weight_bytes
+    p, arrangement = problem, Arrangement(problem, config.channels)
+    runs, (pixel_tiles, group_tiles) = arrangement.runs, _tiles(p, config)
     x_image, x_channel, x_row, x_column = p.in_strides
     out_image, out_channel, _, out_pixel = p.out_strides
-    arranging = ArrangeGeometry._make(
-        (
-            table_offset // (4 * layout.parts * ARRANGE_THREADS),
-            *map(divisor, (runs.steps, group_tiles, runs.padded, runs.inner, p.kernel_h)),
-            *(runs.count, runs.length, runs.lead, p.out_channels // p.groups, p.dilation_h, p.dilation_w),
-            *(stride * p.item_bytes for stride in weight.stride()),
-            *(x_channel, x_row, x_column, table_offset),
-        )
-    )
     geometry = Geometry._make(
         (
             pixel_tiles * group_tiles * p.groups,
@@ -227,16 +133,8 @@ def plan(problem: Problem, config: KernelConfig, weight: Tensor, bias: Tensor | 
             *(x_image, x_channel * (p.in_channels // p.groups), x_row, x_column),
             *(out_image, out_channel, out_pixel),
             0 if bias is None else bias.stride(0) * p.item_bytes,
-            table_offset,
+            arrangement.table_offset,
         )
     )
-    arrange, multiply = map(Launcher, kernels(p, config), (device, device), (arranging, geometry))
-    scratch_bytes = table_offset + runs.steps * layout.table_bytes
-
-    def fill(*tensors: Tensor | None) -> None:
-        scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
-        x, weight, bias, out, arranged = addresses(*tensors, scratch)
-        arrange(weight, arranged)
-        multiply(x, arranged, bias, out)
-
-    return fill
+    multiply = Launcher(kernels(p, config)[1], weight.device, geometry)
+    return arrangement.followed_by(multiply, weight, p.in_strides[1:])

@@ -10,37 +10,28 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from ....runtime.arguments import ITEM_BYTES
-from ...primitives import floats, memory, mma, overlap, shared
-from ...primitives.activation import activate
-from ...primitives.ptx import as_bits, as_float, example_geometry, read_again, split_index
+from ...primitives import memory, overlap, shared
+from ...primitives.ptx import example_geometry, read_again, split_index
 from ..config import WARP
 from . import gather
 from .gather import Pixel
-from .plan import LINE, SLOTS, WARP_PIXELS, Geometry, Layout
+from .plan import SLOTS, WARP_PIXELS, Geometry
+from .tile import Channels, Tile
 
 
 class Product:
-    def __init__(
-        self, arch: str, layout: Layout, warps: int, wgmma: bool, ragged: bool, stores: str, activation: str
-    ) -> None:
-        self.arch, self.layout, self.threads = arch, layout, WARP * warps
-        self.wgmma, self.ragged = wgmma and arch == "sm_90a", ragged
-        self.stores, self.activation = stores, activation
-        self.item_bytes = ITEM_BYTES[layout.dtype]
-        self.tables = SLOTS * layout.weight_bytes
-        self.biases = self.tables + SLOTS * layout.table_bytes
+    def __init__(self, arch: str, warps: int, ragged: bool, *tile: Any) -> None:
+        self.arch, self.threads, self.ragged = arch, WARP * warps, ragged
+        self.tile = Tile(arch, self.threads, *tile)
+        self.layout = self.tile.layout
+        self.tables = SLOTS * self.layout.weight_bytes
+        self.biases = self.tables + SLOTS * self.layout.table_bytes
 
     def _place(self, thread: Uint32, block: Uint32, geometry: Geometry) -> tuple[list[Uint32], Uint32]:
         """The thread's two pixels, and the block's tile of channels."""
         pixel_tile, channel_tile = split_index(block, geometry.channel_tiles)
-        first, group = (
-            (pixel_tile * (self.threads // WARP) + thread // WARP) * WARP_PIXELS,
-            thread % WARP // 4,
-        )
-        if self.stores == "pairs":
-            return [first + 2 * group, first + 2 * group + 1], channel_tile
-        return [first + group, first + group + 8], channel_tile
+        first = (pixel_tile * (self.threads // WARP) + thread // WARP) * WARP_PIXELS
+        return [first + pixel for pixel in self.tile.pixels(thread)], channel_tile
 
     def copy(self, thread: Uint32, weights: Int64, table: Int64, step: Uint32, steps: Uint32) -> None:
         """A step's weights, and the table of the step after it."""
@@ -55,40 +46,6 @@ class Product:
         target += self.tables + step % SLOTS * layout.table_bytes
         shared.copy_async(target, source, 16, where=(step + 1 < steps) & (16 * thread < layout.table_bytes))
         shared.commit_copies()
-
-    def _multiply_quarter(
-        self, a: list[Uint32], weights: Uint32, quarter: int, lane: Uint32, sums: list[Float32]
-    ) -> list[Float32]:
-        """For fp32, the first quarter starts new sums."""
-        layout = self.layout
-        operands: Any = [(a, layout.dtype)]
-        if layout.parts == 2:
-            operands = zip(
-                zip(*(mma.split(word, "a") for word in a), strict=True), mma.SPLIT_TYPES, strict=True
-            )
-        operands = list(operands)
-        fresh = layout.parts == 2 and quarter == 0
-        if self.wgmma:
-            mma.group_begin()
-        elif fresh:
-            sums = [Float32(0.0)] * len(sums)
-        for part, (words, dtype) in enumerate(operands):
-            at = weights + part * layout.channels * LINE
-            if self.wgmma:
-                sums = mma.group_mma(
-                    words, at % 2**18 // 16 + 2 * quarter, sums, dtype, not fresh or part > 0
-                )
-                continue
-            at += (lane // 16 * 8 + lane % 8) * LINE + ((2 * quarter + lane // 8 % 2) ^ lane % 8) * 16
-            b = [
-                word for i in range(0, layout.channels, 16) for word in shared.load_matrices(at + i * LINE, 4)
-            ]
-            sums = [
-                value
-                for i in range(0, len(b), 2)
-                for value in mma.warp_mma(words, b[i : i + 2], sums[2 * i : 2 * i + 4], dtype)
-            ]
-        return sums
 
     def step(
         self,
@@ -125,10 +82,10 @@ class Product:
                 entries += new
                 cute.arch.sync_warp()  # Or the assembler puts the loads off until the products are done.
             a = [upper[2 * quarter], lower[2 * quarter], upper[2 * quarter + 1], lower[2 * quarter + 1]]
-            sums = self._multiply_quarter(a, weights, quarter, thread % WARP, sums)
-        if self.wgmma:
-            mma.group_commit()
-            mma.group_wait(0)
+            # fp32 starts new sums at each step, since the tensor cores truncate theirs.
+            fresh = layout.parts == 2 and quarter == 0
+            sums = self.tile.multiply_quarter(a, weights, quarter, thread % WARP, sums, fresh)
+        self.tile.await_sums()
         if layout.parts == 2:
             sums = [total + value for total, value in zip(totals, sums, strict=True)]
         return [*sums, *fetched[0], *fetched[1], *(entries[1::2] if self.ragged else [])]
@@ -145,58 +102,24 @@ class Product:
             *(entries[1::2] if self.ragged else []),
         ]
 
-    def stage_biases(self, thread: Uint32, biases: Int64, channel_tile: Uint32, geometry: Geometry) -> None:
+    def _channels(self, channel_tile: Uint32, geometry: Geometry) -> Channels:
         group, group_tile = split_index(channel_tile, geometry.group_tiles)
-        for column in (thread + i for i in range(0, self.layout.channels, self.threads)):
-            output, mine = group_tile * self.layout.channels + column, column < self.layout.channels
-            source = biases + (Int64(group) * geometry.group_outputs + Int64(output)) * geometry.bias_stride
-            exists = mine & (biases != 0) & (output < Uint32(geometry.group_outputs))
-            value = floats.unpack(memory.load(source, self.item_bytes, where=exists)[0], self.layout.dtype)[0]
-            shared.store(shared.dynamic_base() + self.biases + 4 * column, [as_bits(value)], where=mine)
+        first = group_tile * self.layout.channels
+        return Channels(
+            Int64(group) * geometry.group_outputs + Int64(first), Int32(geometry.group_outputs) - Int32(first)
+        )
 
     def store(self, out: Int64, geometry: Geometry, sums: list[Float32]) -> None:
-        """See `channel_of` for the order of the sums."""
         # Worked out anew, so that the main loop has their registers.
         thread = read_again("%tid.x")
         indices, channel_tile = self._place(thread, read_again("%ctaid.x"), geometry)
-        group, group_tile = split_index(channel_tile, geometry.group_tiles)
-        dtype, run = self.layout.dtype, 16 // self.item_bytes
-        first = group_tile * self.layout.channels + thread % 4 * run
-        out += (Int64(group) * geometry.group_outputs + Int64(first)) * geometry.out_channel
-        left = Int32(geometry.group_outputs) - Int32(first)
         pixels = [gather.output_of(index, geometry) for index in indices]
-        for channel in range(0, self.layout.channels, 4 * run):
-            biases = shared.load_words(
-                shared.dynamic_base() + self.biases + 4 * (channel + thread % 4 * run), run
-            )
-            rows = [
-                [
-                    activate(
-                        sums[channel // 2 + i // 2 * 4 + 2 * row + i % 2] + as_float(bias), self.activation
-                    )
-                    for i, bias in enumerate(biases)
-                ]
-                for row in range(2)
-            ]
-            if self.stores == "channels":
-                pieces = [(0, row, rows[row]) for row in range(2)]
-            elif self.stores == "pairs":
-                pieces = [(i, 0, [rows[0][i], rows[1][i]]) for i in range(run)]
-            else:
-                pieces = [(i, row, [rows[row][i]]) for i in range(run) for row in range(2)]
-            for i, row, values in pieces:
-                exists, offset = pixels[row]
-                step = self.item_bytes if self.stores == "channels" else geometry.out_channel
-                memory.store(
-                    out + offset + (channel + i) * step,
-                    floats.to_words(values, dtype),
-                    len(values) * self.item_bytes,
-                    where=exists & (channel + i < left),
-                )
+        channels, biases = self._channels(channel_tile, geometry), shared.dynamic_base() + self.biases
+        self.tile.store(thread, out, geometry.out_channel, channels, pixels, biases, sums)
 
     def await_step(self) -> None:
         shared.await_copies(SLOTS - 2)
-        if self.wgmma:
+        if self.tile.wgmma:
             shared.publish()
         cute.arch.barrier()
 
@@ -212,7 +135,10 @@ class Product:
         for ahead in cutlass.range_constexpr(SLOTS - 1):
             self.copy(thread, weights, table, Uint32(ahead), steps)
         state = self.start(thread, pixels, table)
-        self.stage_biases(thread, biases, channel_tile, geometry)
+        channels = self._channels(channel_tile, geometry)
+        self.tile.stage_biases(
+            thread, biases, geometry.bias_stride, channels, shared.dynamic_base() + self.biases
+        )
         for step in cutlass.range(Int32(steps) - 1, unroll=1):
             self.await_step()
             self.copy(thread, weights, table, Uint32(step) + (SLOTS - 1), steps)
@@ -228,7 +154,7 @@ class Product:
         self.conv2d_gemm(x, arranged, biases, out, geometry).launch(
             grid=[geometry.blocks],
             block=[self.threads],
-            smem=self.layout.shared_bytes,
+            smem=self.biases + 4 * self.layout.channels,
             stream=stream,
             use_pdl=overlap.supported(self.arch),
         )
