@@ -151,7 +151,7 @@ class Block:
             grid=[geometry.blocks],
             block=[THREADS],
             smem=self.patch.shared_bytes(self.layout),
-            min_blocks_per_mp=self.patch.blocks_by_registers(self.layout),
+            min_blocks_per_mp=self.patch.blocks_by_registers(self.layout, self.tile.wgmma),
             preferred_smem_carveout=100,
             stream=stream,
             use_pdl=overlap.supported(self.arch),

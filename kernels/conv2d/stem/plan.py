@@ -54,10 +54,12 @@ class Patch(NamedTuple):
         weights = ceil_div(self.quarters, 4) * layout.weight_bytes
         return weights + 4 * layout.channels + SLOTS * self.copies * self.copy_bytes
 
-    def blocks_by_registers(self, layout: Layout) -> int:
-        per_quarter = 4 + 8 // layout.piece_bytes + 2 * self.ragged
-        registers = 42 + layout.channels // 2 + self.quarters * per_quarter + 3 * self.copies // THREADS
-        return max(65536 // (THREADS * round_up(registers, 8)), 2)
+    def blocks_by_registers(self, layout: Layout, wgmma: bool) -> int:
+        """How many an SM holds. The assembler is held to this, so that the grid is one wave."""
+        per_quarter, sums = 4 + 8 // layout.piece_bytes + 2 * self.ragged, layout.channels // 2
+        # Without `wgmma`, a quarter's weights pass through registers.
+        registers = 36 + sums * (2 - wgmma) + self.quarters * per_quarter + 6 * ceil_div(self.copies, THREADS)
+        return min(max(65536 // (THREADS * round_up(registers, 8)), 2), 4)
 
 
 class Geometry(NamedTuple):
@@ -109,11 +111,14 @@ class _Work:
         self.down, self.across = ceil_div(p.out_size[0], WARPS), ceil_div(p.out_size[1], WARP_PIXELS)
         self.tiles = p.batch * self.down * self.across
 
-    def workers(self, device: Device) -> int:
+    def workers(self, device: Device, wgmma: bool) -> int:
         """Blocks for each tile of channels: as many as the GPU holds, less those that would save no turn."""
         layout = self.arrangement.layout
         by_memory = (device.shared_bytes + 1024) // (self.patch.shared_bytes(layout) + 1024)
-        room = min(by_memory, self.patch.blocks_by_registers(layout)) * device.sm_count
+        room = (
+            min(by_memory, self.patch.blocks_by_registers(layout, wgmma and device.arch == "sm_90a"))
+            * device.sm_count
+        )
         return ceil_div(self.tiles, ceil_div(self.tiles, max(room // self.arrangement.group_tiles, 1)))
 
 
@@ -163,7 +168,11 @@ def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
 
 def plan(problem: Problem, config: KernelConfig, weight: Tensor, bias: Tensor | None) -> Callable[..., None]:
     p, work = problem, _Work(problem, config)
-    arrangement, patch, workers = work.arrangement, work.patch, work.workers(cuda_device(weight.device.index))
+    arrangement, patch, workers = (
+        work.arrangement,
+        work.patch,
+        work.workers(cuda_device(weight.device.index), config.wgmma),
+    )
     geometry = Geometry._make(
         (
             workers * arrangement.group_tiles,
