@@ -1,6 +1,7 @@
 """Feeds GPU times to pytest-benchmark, and prints them beside their floors and peers."""
 
 import functools
+import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from .report import Row, tables
 Peer = Callable[[Sequence[tuple[Any, ...]]], Sequence[Launch]]
 # The time to beat, from a row's floor and peers.
 Bar = Callable[[Row], float | None]
+
+# Ranks on the streams of one process each need a hardware queue of their own.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 _ROWS = pytest.StashKey[list[Row]]()
 
@@ -66,10 +70,22 @@ class Recorder:
         self, group: str, name: str, launches: Sequence[Launch], passes: Sequence[tuple[int, int]], bar: Bar
     ) -> None:
         """`passes` has the bytes read and written by each pass over memory that the op can't do without."""
-        row = self._record(group, name, GraphTimer(launches).sample_us)
+        self.samples(group, name, GraphTimer(launches).sample_us, passes, bar)["spaced_us"] = _spaced_us(
+            launches
+        )
+
+    def samples(
+        self,
+        group: str,
+        name: str,
+        sample_us: Callable[[], float],
+        passes: Sequence[tuple[int, int]],
+        bar: Bar,
+    ) -> Row:
+        row = self._record(group, name, sample_us)
         row["floor_us"] = sum(floor_us(*traffic) for traffic in passes)
-        row["spaced_us"] = _spaced_us(launches)
         row["bar_us"] = bar(row)
+        return row
 
     def host(self, group: str, name: str, launch: Launch, bar: float | None = None) -> None:
         """`bar` is a multiple of the host time of `x + x`, which serves as the floor."""

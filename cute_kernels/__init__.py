@@ -8,11 +8,15 @@ from .checkpoint import load_nvfp4
 from .kernels.conv2d.config import KernelConfig as Conv2dConfig
 from .kernels.gemv_nvfp4.config import KernelConfig as GemvConfig
 from .kernels.gemv_nvfp4.linear.config import KernelConfig as LinearConfig
+from .kernels.moe_combine.config import KernelConfig as MoeConfig
 from .ops.conv2d import conv2d
 from .ops.convert import dequantize, quantize
 from .ops.explain import explain
 from .ops.gemv import gemv
 from .ops.linear import linear
+from .ops.moe_combine import moe_combine
+from .ops.moe_dispatch import Dispatched, moe_dispatch
+from .parallel import ExpertParallel, RankDispatched
 from .runtime.selection import Selection
 from .runtime.tables import TuningTableError
 from .tensor import NVFP4Tensor
@@ -21,9 +25,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Conv2dConfig",
+    "Dispatched",
+    "ExpertParallel",
     "GemvConfig",
     "LinearConfig",
+    "MoeConfig",
     "NVFP4Tensor",
+    "RankDispatched",
     "Selection",
     "TuningTableError",
     "conv2d",
@@ -32,6 +40,8 @@ __all__ = [
     "gemv",
     "linear",
     "load_nvfp4",
+    "moe_combine",
+    "moe_dispatch",
     "nn",
     "quantize",
 ]

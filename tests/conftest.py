@@ -1,6 +1,11 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# Ranks on the streams of one process each need a hardware queue of their own.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 settings.register_profile(
     "seeded",

@@ -15,7 +15,7 @@ from ..runtime.cache import precompile
 from ..runtime.device import Device, cuda_device
 from ..runtime.tables import read_table, table_path, user_tables_dir, write_entry
 from ..runtime.timing import GraphTimer, graph_us
-from ..workloads import CASES, Case
+from ..workloads import TUNABLE_CASES, Case
 from ..workloads.base import WrongResultError, check_result
 
 _FINALISTS = 4
@@ -23,7 +23,7 @@ _FINALISTS = 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     ops = parser.add_subparsers(required=True, dest="op")
-    for name, case_type in CASES.items():
+    for name, case_type in TUNABLE_CASES.items():
         op = ops.add_parser(name)
         sizes = _size_names(case_type)
         example = ",".join(str(getattr(case_type.demo(), size)) for size in sizes)
@@ -41,7 +41,7 @@ def _size_names(case_type: type[Case]) -> list[str]:
 
 
 def parse_cases(arguments: argparse.Namespace) -> list[Case]:
-    case_type = CASES[arguments.op]
+    case_type = TUNABLE_CASES[arguments.op]
     names = _size_names(case_type)
     options = list(itertools.product(*(getattr(arguments, option) for option in case_type.choices)))
     cases = []
@@ -60,6 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     cases = parse_cases(arguments)
     if not torch.cuda.is_available():
         raise ValueError("tuning times kernels, so it needs a CUDA GPU, and torch sees none")
+    reports = cases[0].start()
     device = cuda_device(torch.cuda.current_device())
     family = cases[0].request().family
     path = table_path(arguments.dir or user_tables_dir(), family, device)
@@ -76,12 +77,12 @@ def run(arguments: argparse.Namespace) -> None:
             times = _sweep(case, device)
         except torch.OutOfMemoryError:
             raise ValueError(f"{case} doesn't fit in the GPU's free memory") from None
-        best = min(times, key=times.__getitem__)
-        write_entry(path, family, device, problem, best, times[best])
-        print(
-            f"{case}: {times[best]:.2f} us (heuristic: {times[family.heuristic(problem, device)]:.2f}) {best}"
-        )
-    print(f"Saved in {path}")
+        best, usual = min(times, key=times.__getitem__), times[family.heuristic(problem, device)]
+        if reports:
+            write_entry(path, family, device, problem, best, times[best])
+            print(f"{case}: {times[best]:.2f} us (heuristic: {usual:.2f}) {best}")
+    if reports:
+        print(f"Saved in {path}")
 
 
 def _sweep(case: Case, device: Device) -> dict[Any, float]:
@@ -92,15 +93,15 @@ def _sweep(case: Case, device: Device) -> dict[Any, float]:
     expected = case.expected(*cycle[0])
     rough = {}
     for config in tqdm(family.candidates(problem, device), str(case), leave=False, unit="config"):
-        result = case.run(cycle[0], config)
+        result = case.outcome(cycle[0], config)
         try:
             check_result(result, *expected)
         except WrongResultError as error:
             raise WrongResultError(f"{config} on {case}: {error}") from None
         result.fill_(torch.nan)  # The next candidate may be given this memory, and must write all of it.
-        rough[config] = graph_us(case.launches(cycle, config), samples=3)
+        rough[config] = graph_us(case.launches(cycle, config), 3, case.agreed)
     # The finalists take turns, so that a drift in the GPU's clock favours none.
     finalists = [family.heuristic(problem, device), *sorted(rough, key=rough.__getitem__)[:_FINALISTS]]
-    timers = {config: GraphTimer(case.launches(cycle, config)) for config in finalists}
+    timers = {config: GraphTimer(case.launches(cycle, config), case.agreed) for config in finalists}
     rounds = [{config: timer.sample_us() for config, timer in timers.items()} for _ in range(15)]
-    return {config: statistics.median(times[config] for times in rounds) for config in timers}
+    return {config: case.agreed(statistics.median(times[config] for times in rounds)) for config in timers}

@@ -1,5 +1,6 @@
 """`explain`: the config that a call would use, and why."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,10 +24,12 @@ _describers: dict[object, Callable[..., Request]] = {}
 
 def register(op: Callable[..., Any], describe: Callable[..., Request]) -> None:
     """`describe` takes the op's own arguments, but for `config`."""
-    _describers[op] = _describers[op.__name__] = describe
+    _describers[op] = _describers[op.__qualname__] = describe
 
 
 def request_of(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Request:
+    if inspect.ismethod(op):
+        args, op = (op.__self__, *args), op.__func__
     if op not in _describers:
         names = ", ".join(name for name in _describers if isinstance(name, str))
         raise ValueError(f"op must be one of the functions {names}, or its name, got {op!r}")

@@ -1,5 +1,6 @@
 """Argument checks and layout tests that every op needs."""
 
+import numbers
 from collections.abc import Collection, Sequence
 
 import torch
@@ -30,6 +31,12 @@ def check_shape(name: str, tensor: Tensor, *shapes: Sequence[int]) -> None:
     shape = tuple(tensor.shape)
     if not any(len(shape) == len(wanted) and shape == tuple(wanted) for wanted in shapes):
         raise ValueError(f"{name} must have shape {_either([tuple(s) for s in shapes])}, got {shape}")
+
+
+def check_positive(**counts: object) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, numbers.Integral | torch.SymInt) or count < 1:
+            raise ValueError(f"{name} must be a positive integer, got {count!r}")
 
 
 def check_one_device(**tensors: Tensor | None) -> None:

@@ -53,8 +53,12 @@ def refuse_backward(op: Any, name: str) -> None:
     define_backward(op, backward, setup)
 
 
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def check_no_gradient(name: str, *tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+    if wants_gradient(*tensors):
         raise RuntimeError(f"{name} with out= doesn't support autograd, but an argument requires grad")
 
 

@@ -30,6 +30,8 @@ class Prepared(NamedTuple):
     # Called with the inputs, the tensor to fill and the scalars. A Launcher gets addresses for tensors.
     # None if `out` is laid out in a way that the kernel can't write.
     fill: Callable[..., object] | None
+    # Whether `fill` makes further results, and returns them all.
+    several: bool = False
 
     @classmethod
     def like(cls, result: Tensor, fill: Callable[..., object] | None) -> "Prepared":
@@ -45,7 +47,7 @@ class _Plan(NamedTuple):
 
 
 class Runner(Generic[OptionsT]):
-    """Runs an op that has one result. `prepare(*inputs, out, options)` checks and plans each new layout.
+    """Runs an op. `prepare(*inputs, out, options)` checks and plans each new layout.
 
     Plans depend on shapes, strides, dtypes and alignment, never on an address.
     """
@@ -101,7 +103,7 @@ class Runner(Generic[OptionsT]):
                 return out.copy_(self(inputs, torch.empty_like(out), options, *scalars))
             plan = self._remember(key, tensors, options)
 
-        shape, strides, dtype, fill = plan.prepared
+        shape, strides, dtype, fill, several = plan.prepared
         if out is None:
             if plan.gpu is not None and plan.gpu == torch._C._cuda_getDevice():
                 out = _guards._empty_strided_cuda(shape, strides, dtype)  # As compiled graphs allocate.
@@ -115,7 +117,8 @@ class Runner(Generic[OptionsT]):
         if type(fill) is Launcher:
             fill(*addresses, *scalars)
         elif fill is not None:
-            fill(*inputs, out, *scalars)
+            results = fill(*inputs, out, *scalars)
+            return results if several else out
         return out
 
     def _remember(self, key: Hashable, tensors: tuple[Any, ...], options: OptionsT) -> _Plan:

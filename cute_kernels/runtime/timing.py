@@ -22,7 +22,8 @@ def copies_to_evict_l2(nbytes: int) -> int:
 class GraphTimer:
     """A CUDA graph that cycles through `launches`, each of which works on its own inputs."""
 
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    def __init__(self, launches: Sequence[Launch], agreed: Callable[[float], float] = float) -> None:
+        """Ranks that run collective launches must turn their own figure into one that is `agreed`."""
         self._launches = launches  # They own the memory that the graph reads.
         self._graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream()
@@ -37,7 +38,7 @@ class GraphTimer:
             launches[0]()
             stream.synchronize()
             # Repeats hide the time that a replay takes to start, which slow launches don't need.
-            wanted = min(_MIN_LAUNCHES, _LONG_SECONDS / (time.perf_counter() - start))
+            wanted = min(_MIN_LAUNCHES, _LONG_SECONDS / agreed(time.perf_counter() - start))
             cycle = list(launches) * math.ceil(wanted / len(launches))
             # `torch.cuda.graph` would empty the cache every time, which takes longer than the timing.
             self._graph.capture_begin()
@@ -57,10 +58,10 @@ class GraphTimer:
         return float(start.elapsed_time(end)) * 1e3 / len(self._results)
 
 
-def graph_us(launches: Sequence[Launch], samples: int = 9) -> float:
+def graph_us(launches: Sequence[Launch], samples: int = 9, agreed: Callable[[float], float] = float) -> float:
     """Median GPU microseconds per launch."""
-    timer = GraphTimer(launches)
-    return statistics.median(timer.sample_us() for _ in range(samples))
+    timer = GraphTimer(launches, agreed)
+    return agreed(statistics.median(timer.sample_us() for _ in range(samples)))
 
 
 def host_us(launch: Launch, calls: int = 200) -> float:

@@ -4,7 +4,21 @@ from .base import Case
 from .conv2d import Conv2dCase
 from .gemv import GemvCase
 from .linear import LinearCase
+from .moe import CombineCase, DispatchCase
+from .ranks import RankCombineCase, RankDispatchCase
 
-__all__ = ["CASES", "Case"]
+__all__ = ["CASES", "TUNABLE_CASES", "Case"]
 
-CASES: dict[str, type[Case]] = {"gemv": GemvCase, "linear": LinearCase, "conv2d": Conv2dCase}
+CASES: dict[str, type[Case]] = {
+    "gemv": GemvCase,
+    "linear": LinearCase,
+    "conv2d": Conv2dCase,
+    "moe_dispatch": DispatchCase,
+    "moe_combine": CombineCase,
+}
+# The last two run under torchrun.
+TUNABLE_CASES: dict[str, type[Case]] = {
+    **CASES,
+    "ep_dispatch": RankDispatchCase,
+    "ep_combine": RankCombineCase,
+}

@@ -45,6 +45,20 @@ class Case(abc.ABC):
     def run(self, arguments: tuple[Any, ...], config: Any = None) -> Tensor:
         return type(self).op(*arguments, config=config)
 
+    def outcome(self, arguments: tuple[Any, ...], config: Any = None) -> Tensor:
+        """What `expected` describes."""
+        return self.run(arguments, config)
+
+    @classmethod
+    def start(cls) -> bool:
+        """Sets up what the op needs to run, and says whether this process is the one to report."""
+        return True
+
+    @staticmethod
+    def agreed(time: float) -> float:
+        """The same on every process that runs the case."""
+        return time
+
     def request(self) -> Request:
         return request_of(type(self).op, *self.arguments("meta"))
 

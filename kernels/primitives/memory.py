@@ -52,3 +52,16 @@ def prefetch_range(start: Int64, end: Int64) -> None:
         @any cp.async.bulk.prefetch.L2.global [first], size32;
     }"""
     asm_many(code, [], start, end, volatile=True)
+
+
+def prefetch_line(address: Int64, where: Boolean | None = None) -> None:
+    only_where(where, "prefetch.global.L2 [$0];", address)
+
+
+def load_long(address: Int64, order: str = "") -> Int64:
+    """`order` is a PTX memory order and scope, such as ".acquire.sys"."""
+    return asm_many(f"ld{order}.global.b64 $0, [$1];", [Int64], address, volatile=True)[0]
+
+
+def store_long(address: Int64, value: Int64, order: str = "", where: Boolean | None = None) -> None:
+    only_where(where, f"st{order}.global.b64 [$0], $1;", address, value)

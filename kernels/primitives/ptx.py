@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, select_
 from cutlass._mlir.dialects import llvm
 
 GeometryT = TypeVar("GeometryT", bound=NamedTuple)
@@ -82,6 +82,17 @@ def minimum(a: Uint32, b: Uint32 | int) -> Uint32:
     return asm("min.u32 $0, $1, $2;", Uint32, a, b)
 
 
+def pick(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
+    """`chosen if condition else otherwise`, in the type of `chosen`."""
+    kind = type(chosen)
+    return kind(select_(condition, chosen, kind(otherwise)))
+
+
+def divisor_count(divisor: Int64) -> Uint32:
+    """The count that the host gave to `divisor`."""
+    return Uint32(divisor >> 32)
+
+
 def divide(dividend: Uint32, multiplier: Int64, shift: Int64) -> Uint32:
     """By the divisor that the host gave to `reciprocal`."""
     return Uint32((Int64(dividend) * Int64(Uint32(multiplier))) >> shift)
@@ -89,7 +100,7 @@ def divide(dividend: Uint32, multiplier: Int64, shift: Int64) -> Uint32:
 
 def split_index(index: Uint32, divisor: Int64) -> tuple[Uint32, Uint32]:
     """`divmod` by the count that the host gave to `divisor`."""
-    count = Uint32(divisor >> 32)
+    count = divisor_count(divisor)
     shift = 63 - asm("clz.b32 $0, $1;", Uint32, count - 1)
     quotient = divide(index, divisor, Int64(shift))
     return quotient, index - quotient * count

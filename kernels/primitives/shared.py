@@ -46,6 +46,11 @@ def store(
     only_where(where, f"st.shared.{kind} [$0], {registers(1, len(words))};", address, *words)
 
 
+def increment(address: Uint32, where: Boolean) -> None:
+    """Adds 1 to a word, atomically."""
+    only_where(where, "red.shared.add.u32 [$0], 1;", address)
+
+
 def copy_async(
     target: Uint32, source: Int64, nbytes: int, exists: Boolean | bool = True, where: Boolean | None = None
 ) -> None:

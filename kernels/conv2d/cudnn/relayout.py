@@ -11,7 +11,7 @@ from cutlass import Float32, Int64, Uint32, cute
 from ....runtime.arguments import ITEM_BYTES
 from ...primitives import floats, memory, overlap
 from ...primitives.activation import activate
-from ...primitives.ptx import example_geometry, split_index
+from ...primitives.ptx import divisor_count, example_geometry, split_index
 from .plan import THREADS, Geometry, Move
 
 
@@ -27,7 +27,10 @@ def build(arch: str, move: Move) -> tuple[Any, tuple[Any, ...]]:
         index = block * THREADS + Uint32(cute.arch.thread_idx()[0])
         rest, near = split_index(index, g.near_bundles)
         far, run = split_index(rest, g.runs)
-        channel, pixel = Int64(far * Uint32(g.near_bundles >> 32) + near) * move.bundle, Int64(run) * move.run
+        channel, pixel = (
+            Int64(far * divisor_count(g.near_bundles) + near) * move.bundle,
+            Int64(run) * move.run,
+        )
         exists = channel < g.channels
 
         def lines(start: Int64, channels_last: bool) -> list[tuple[Int64, int]]:

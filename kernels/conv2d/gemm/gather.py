@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, select_
 
 from ...primitives import memory
-from ...primitives.ptx import permute_bytes, split_index
+from ...primitives.ptx import divisor_count, permute_bytes, split_index
 from .arrangement import NO_TAP
 from .plan import Geometry
 
@@ -26,7 +26,7 @@ def output_of(index: Uint32, geometry: Geometry) -> tuple[Boolean, Int64]:
     """Whether there is such a pixel, and its offset in the output."""
     band, column = split_index(index, geometry.out_width)
     image, row = split_index(band, geometry.out_height)
-    within = Int64(row * Uint32(geometry.out_width >> 32) + column)
+    within = Int64(row * divisor_count(geometry.out_width) + column)
     return index < Uint32(geometry.pixels), Int64(image) * geometry.out_image + within * geometry.out_pixel
 
 

@@ -1,0 +1,1 @@
+"""Mixture of experts: sorting tokens by expert, and summing the experts' rows back into tokens."""

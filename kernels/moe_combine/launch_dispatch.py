@@ -1,0 +1,109 @@
+"""From a dispatch's tensors to its launches."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...runtime.compiler import KernelSpec
+from ...runtime.device import cuda_device
+from ...runtime.family import KernelFamily
+from ...runtime.launch import Launcher, addresses
+from ...runtime.selection import select
+from . import selector
+from .config import ROW_TYPES, KernelConfig, Problem, bucket, check
+from .geometry import PARTS
+from .rows import RowInput, Rows, byte_strides, check_count, copy_geometry
+
+
+def _kernels(units: tuple[int, ...], count_first: bool, ranked: bool) -> list[KernelSpec]:
+    dispatch = KernelSpec("moe_combine.dispatch", (units, count_first, ranked))
+    return [dispatch, *[KernelSpec("moe_combine.count", (ranked,))] * count_first]
+
+
+def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
+    """For dense rows without scales."""
+    return _kernels((Rows.dense(problem.row_bytes).unit,), config.count_first, problem.world > 1)
+
+
+FAMILY = KernelFamily(
+    name="moe_dispatch",
+    problem_type=Problem,
+    config_type=KernelConfig,
+    shipped_tables=Path(__file__).with_name("tuning"),
+    bucket=bucket,
+    check=check,
+    heuristic=selector.dispatch_heuristic,
+    candidates=selector.dispatch_candidates,
+    kernels=kernels,
+)
+
+
+def problem_of(x: Tensor, ids: Tensor, experts: int, align: int) -> Problem:
+    return Problem(len(x), x.shape[1], ids.shape[1], ROW_TYPES[x.dtype], experts, align)
+
+
+def choose(problem: Problem, device: torch.device, config: KernelConfig | None) -> KernelConfig:
+    """The config, with a count of blocks."""
+    gpu = cuda_device(device.index)
+    chosen = select(FAMILY, problem, gpu, config).config
+    return dataclasses.replace(
+        chosen, blocks=chosen.blocks or selector.dispatch_heuristic(problem, gpu).blocks
+    )
+
+
+def id_fields(ids: Tensor) -> list[int]:
+    return [*byte_strides(ids), ids.dtype == torch.int64, 0]
+
+
+class Sorter:
+    """A dispatch's launches. Between ranks, `header` is the address of this rank's buffer."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        config: KernelConfig,
+        parts: Sequence[Rows],
+        ids: Sequence[int],
+        device: torch.device,
+        header: int = 0,
+    ) -> None:
+        geometry = copy_geometry(problem, config, parts, ids)
+        specs = _kernels(tuple(part.unit for part in parts), config.count_first, header != 0)
+        self._dispatch, *self._count = (Launcher(spec, device, geometry) for spec in specs)
+        self._header = header
+
+    def __call__(self, *tensors: int) -> None:
+        """The addresses of `dispatch.Tensors`, up to `parts`, which only `count_first` needs."""
+        for count in self._count:
+            count(tensors[3], tensors[8], self._header)
+        self._dispatch(*tensors, self._header)
+
+
+def new_parts(experts: int, device: torch.device) -> Tensor:
+    return torch.empty((PARTS, experts), dtype=torch.int32, device=device)
+
+
+def plan(
+    x: Tensor,
+    ids: Tensor,
+    scales: Tensor | None,
+    rows: Tensor,
+    experts: int,
+    align: int,
+    config: KernelConfig | None,
+) -> Callable[..., None]:
+    """It takes x, ids and scales, and fills the rows, their scales, the offsets, the counts and the slots."""
+    check_count("rows", len(rows))
+    problem, inputs = problem_of(x, ids, experts, align), [RowInput(t) for t in (x, scales) if t is not None]
+    chosen = choose(problem, x.device, config)
+    sort = Sorter(problem, chosen, [each.rows for each in inputs], id_fields(ids), x.device)
+
+    def fill(x: Tensor, ids: Tensor, scales: Tensor | None, *results: Tensor | None) -> None:
+        x, scales = inputs[0].readable(x), None if scales is None else inputs[1].readable(scales)
+        parts = new_parts(experts, x.device) if chosen.count_first else None
+        sort(*addresses(x, scales, results[4], ids, *results[:4], parts))
+
+    return fill

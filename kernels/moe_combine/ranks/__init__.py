@@ -1,0 +1,1 @@
+"""Dispatch and combine between ranks that can reach each other's memory."""

@@ -1,0 +1,41 @@
+"""The heuristics of dispatch and combine, and the configs that the tuner tries."""
+
+from ...runtime.device import Device
+from ...runtime.family import ceil_div
+from .config import WARP, KernelConfig, Problem, resident_blocks
+from .geometry import PIECE_ACCESSES
+
+
+def _dispatch_blocks(problem: Problem, most: int) -> int:
+    """A block for each piece, so that few tokens still use many SMs. Other ranks may have any number."""
+    gaps = min(problem.tokens * problem.topk, problem.experts) * (problem.align > 1)
+    items = (problem.tokens + gaps) * ceil_div(problem.row_bytes, 16 * WARP * PIECE_ACCESSES)
+    return most if problem.world > 1 else min(max(items, 1), most)
+
+
+def dispatch_heuristic(problem: Problem, device: Device) -> KernelConfig:
+    pairs = problem.tokens * problem.topk * problem.world
+    warps = 8 if pairs <= 1024 and problem.world == 1 else 16
+    return KernelConfig(_dispatch_blocks(problem, device.sm_count), warps, count_first=pairs > 16384)
+
+
+def dispatch_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
+    pairs = problem.tokens * problem.topk * problem.world
+    found = [
+        KernelConfig(_dispatch_blocks(problem, blocks), warps, count_first)
+        for warps in (4, 8, 16, 32)
+        for blocks in (device.sm_count, resident_blocks(warps, device))
+        for count_first in (False, True)
+        if (pairs >= 4096 if count_first else pairs <= 2048 * warps)
+    ]
+    return list(dict.fromkeys([dispatch_heuristic(problem, device), *found]))
+
+
+def combine_heuristic(problem: Problem, device: Device) -> KernelConfig:
+    return KernelConfig(0, 4)
+
+
+def combine_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
+    found = [KernelConfig(0, warps) for warps in (1, 2, 4, 8, 16)]
+    found += [KernelConfig(resident_blocks(warps, device), warps) for warps in (4, 16)]
+    return list(dict.fromkeys([combine_heuristic(problem, device), *found]))

@@ -1,0 +1,53 @@
+"""A thread's place in a grid whose blocks' size is only known at run time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Int32, Int64, Uint32, cute
+
+from ..primitives import memory, overlap
+from ..primitives.ptx import pick
+from .config import MAX_WARPS, WARP
+
+NONE = 0xFFFFFFFF
+
+
+class Place(NamedTuple):
+    thread: Uint32
+    threads: Uint32
+    lane: Uint32
+    warp: Uint32
+    warps: Uint32
+    block: Uint32
+    blocks: Uint32
+
+
+def place() -> Place:
+    thread, threads = Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_dim()[0])
+    warp = Uint32(cute.arch.make_warp_uniform(Int32(thread // WARP)))
+    block, blocks = Uint32(cute.arch.block_idx()[0]), Uint32(cute.arch.grid_dim()[0])
+    return Place(thread, threads, thread % WARP, warp, threads // WARP, block, blocks)
+
+
+def start(kernel: Any, arch: str, blocks: Any, warps: Any, stream: Any, shared_bytes: Any = 0) -> None:
+    kernel.launch(
+        grid=[blocks],
+        block=[Int32(warps) * WARP],
+        smem=shared_bytes,
+        max_number_threads=[MAX_WARPS * WARP, 1, 1],
+        stream=stream,
+        use_pdl=overlap.supported(arch),
+    )
+
+
+def load_indices(addresses: Sequence[tuple[Int64, Boolean]], wide: Int64, limit: Uint32) -> list[Uint32]:
+    """From each (address, wanted), an int32 or else a `wide` int64. Out of range or unwanted, it is NONE."""
+    words = [
+        (wanted, memory.load(at, 4, where=wanted)[0], memory.load(at + 4, 4, where=wanted & (wide != 0))[0])
+        for at, wanted in addresses
+    ]
+    return [pick(wanted & (high == 0) & (low < limit), low, NONE) for wanted, low, high in words]
+
+
+def exists(index: Uint32) -> Boolean:
+    return Int32(index) >= 0

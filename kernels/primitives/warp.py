@@ -1,0 +1,37 @@
+"""What the 32 lanes of a warp do together. All of them must take part."""
+
+from typing import Any
+
+from cutlass import Int64, Uint32
+
+from .ptx import asm, asm_many, pick
+
+
+def _collective(code: str, kind: Any, *operands: Any) -> Any:
+    return asm_many(code, [kind], *operands, volatile=True)[0]
+
+
+def from_lane(value: Any, lane: Uint32 | int) -> Any:
+    if isinstance(value, Int64):
+        low, high = (Int64(from_lane(Uint32(half), lane)) for half in (value, value >> 32))
+        return high << 32 | low
+    return _collective("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", type(value), value, lane)
+
+
+def reduce(operation: str, value: Uint32) -> Uint32:
+    """`operation` is as PTX spells it, such as "add.u32" or "or.b32"."""
+    return _collective(f"redux.sync.{operation} $0, $1, -1;", Uint32, value)
+
+
+def running_sum(value: Uint32, lane: Uint32) -> Uint32:
+    """Of the lanes up to this one, included."""
+    for distance in (1, 2, 4, 8, 16):
+        value += pick(lane >= distance, from_lane(value, lane - distance), 0)
+    return value
+
+
+def count_equals(value: Uint32) -> tuple[Uint32, Uint32]:
+    """How many lanes before this one have its value, and how many in all."""
+    equals = _collective("match.any.sync.b32 $0, $1, -1;", Uint32, value)
+    earlier = equals & asm("mov.u32 $0, %lanemask_lt;", Uint32)
+    return asm("popc.b32 $0, $1;", Uint32, earlier), asm("popc.b32 $0, $1;", Uint32, equals)
