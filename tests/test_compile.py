@@ -11,7 +11,8 @@ from cute_kernels.kernels.floor import launch as floor
 from cute_kernels.kernels.gemv_nvfp4 import launch as gemv
 from cute_kernels.kernels.gemv_nvfp4.convert import launch as convert
 from cute_kernels.kernels.gemv_nvfp4.linear import launch as linear
-from cute_kernels.runtime.compiler import compile_object
+from cute_kernels.kernels.moe_combine import launch_combine, launch_dispatch
+from cute_kernels.runtime.compiler import KernelSpec, compile_object
 from cute_kernels.runtime.device import TYPICAL_DEVICES
 from cute_kernels.runtime.tables import read_table, table_path
 
@@ -48,7 +49,29 @@ PROBLEMS = {
         for inputs, k, groups in ((3, 3, 1), (64, 7, 64), (64, 32, 1))
         for activation in ("relu", "silu", "gelu")
     ],
+    launch_dispatch.FAMILY: [
+        launch_dispatch.Problem(tokens, hidden, 8, "u8", 32, 1, world)
+        for tokens, hidden, world in itertools.product((1, 8192), (7168, 2884, 77), (1, 8))
+    ],
+    launch_combine.FAMILY: [
+        launch_combine.Problem(64, hidden, topk, dtype, world=world)
+        for hidden, topk, world in (
+            (7168, 8, 8),
+            (2880, 4, 1),
+            (2048, 1, 1),
+            (4096, 6, 1),
+            (3584, 16, 1),
+            (77, 2, 1),
+        )
+        for dtype in ("bf16", "f32", "e4m3")
+    ],
 }
+# The first kernels of calls between ranks.
+OFFERS = [
+    KernelSpec("moe_combine.ranks.offer_tokens", ((16, 4),)),
+    KernelSpec("moe_combine.ranks.offer_rows", (16, "", 0)),
+]
+FP8_OFFER = KernelSpec("moe_combine.ranks.offer_rows", (16, "bf16", 128))
 
 
 def selectable(arch):
@@ -82,7 +105,8 @@ def test_kernels_compile_without_spills(kernels, arch, share):
     if arch not in kernels:
         chosen = selectable(arch)
         # The stride is odd, so that it meets every dtype and layout.
-        kernels[arch] = [*floor.KERNELS, *convert.KERNELS, *chosen[:: 1 if arch == "sm_90a" else 13]]
+        offers = OFFERS + [FP8_OFFER] * (arch != "sm_80")
+        kernels[arch] = [*floor.KERNELS, *convert.KERNELS, *offers, *chosen[:: 1 if arch == "sm_90a" else 13]]
     for spec in kernels[arch][share :: SHARES[arch]]:
         assert compile_object(spec, arch, forbid_spills=True).startswith(b"\x7fELF"), spec
 
