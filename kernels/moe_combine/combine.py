@@ -17,7 +17,7 @@ from ..primitives.ptx import (
     split_index,
 )
 from . import threads
-from .config import ROW_ITEM_BYTES, WARP
+from .config import COMBINE_WARPS, ROW_ITEM_BYTES, WARP
 from .geometry import CombineGeometry, Sum
 from .ranks import header as fields
 from .ranks.meeting import meet_when_last
@@ -185,7 +185,7 @@ class Combine:
         stream: CUstream,
     ) -> None:
         kernel = self.moe_combine(Tensors(rows, scales, slots, weights, residual, out, header), g)
-        threads.start(kernel, self.arch, g.blocks, g.warps, stream)
+        threads.start(kernel, self.arch, g.blocks, g.warps, stream, most_warps=COMBINE_WARPS)
 
 
 def build(arch: str, terms: Sum) -> tuple[Any, tuple[Any, ...]]:

@@ -12,8 +12,8 @@ from ...runtime.family import check_field_types, power_of_two_at_least
 WARP = 32
 # A lane holds each of a token's choices, and shared memory two counters for each expert.
 MAX_TOPK, MAX_EXPERTS = WARP, 4096
-# A block of so many also holds a thread to 64 registers, so that every SM can have that many warps.
-MAX_WARPS = 32
+# The most warps in a block. That rations the kernel's registers, so an SM holds so many in any blocks.
+DISPATCH_WARPS, COMBINE_WARPS = 32, 16
 FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 # Packed fp4 is only ever moved, as bytes.
 ROW_TYPES = {**PTX_TYPES, **FP8_TYPES, torch.float4_e2m1fn_x2: "u8", torch.uint8: "u8"}
@@ -63,20 +63,22 @@ class KernelConfig:
 
     def __post_init__(self) -> None:
         check_field_types(self)
-        if self.blocks < 0 or not 1 <= self.warps <= MAX_WARPS:
-            raise ValueError(f"blocks must not be negative, and warps from 1 to {MAX_WARPS}, got {self}")
+        if self.blocks < 0 or self.warps < 1:
+            raise ValueError(f"blocks must not be negative, and warps must be positive, got {self}")
 
 
 def bucket(problem: Problem) -> Problem:
     return dataclasses.replace(problem, tokens=min(max(power_of_two_at_least(problem.tokens), 4), 8192))
 
 
-def resident_blocks(warps: int, device: Device) -> int:
-    return min(MAX_WARPS // warps, 16) * device.sm_count
+def resident_blocks(most_warps: int, warps: int, device: Device) -> int:
+    return min(most_warps // warps, 16) * device.sm_count
 
 
-def check(config: KernelConfig, problem: Problem, device: Device) -> None:
-    if config.blocks > (most := resident_blocks(config.warps, device)):
+def check(most_warps: int, config: KernelConfig, problem: Problem, device: Device) -> None:
+    if config.warps > most_warps:
+        raise ValueError(f"warps must be at most {most_warps}, got {config.warps}")
+    if config.blocks > (most := resident_blocks(most_warps, config.warps, device)):
         raise ValueError(
             f"blocks must all be resident at once: {device.model} holds {most} of {config.warps} warps, "
             f"got {config.blocks}"

@@ -10,7 +10,7 @@ from ..primitives import memory, overlap, shared
 from ..primitives.ptx import divisor_count, example_geometry, minimum
 from . import pairs as pairing
 from . import threads
-from .config import MAX_WARPS
+from .config import DISPATCH_WARPS
 from .geometry import PARTS, DispatchGeometry
 
 
@@ -33,6 +33,8 @@ def build(arch: str, ranked: bool) -> tuple[Any, tuple[Any, ...]]:
 
     @cute.jit
     def launch(ids: Int64, parts: Int64, header: Int64, g: DispatchGeometry, stream: CUstream) -> None:
-        threads.start(moe_count(ids, parts, header, g), arch, PARTS, MAX_WARPS, stream, 4 * Int32(g.experts))
+        threads.start(
+            moe_count(ids, parts, header, g), arch, PARTS, DISPATCH_WARPS, stream, 4 * Int32(g.experts)
+        )
 
     return launch, (*[Int64(0)] * 3, example_geometry(DispatchGeometry))

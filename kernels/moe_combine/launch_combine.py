@@ -1,5 +1,6 @@
 """From a combine's tensors to its launch."""
 
+import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ from ...runtime.family import KernelFamily, ceil_div, divisor
 from ...runtime.launch import Launcher, addresses
 from ...runtime.selection import select
 from . import selector
-from .config import ROW_ITEM_BYTES, ROW_TYPES, WARP, KernelConfig, Problem, bucket, check
+from .config import COMBINE_WARPS, ROW_ITEM_BYTES, ROW_TYPES, WARP, KernelConfig, Problem, bucket, check
 from .geometry import CombineGeometry, Sum
 from .ranks.header import MAX_RANKS
 from .rows import RowInput, Rows, byte_strides, check_count
@@ -32,8 +33,8 @@ class Tensors(NamedTuple):
 
 def _sum(problem: Problem, width: int, *dtypes: str | None, scaled: bool, ranked: bool) -> Sum:
     """`dtypes` are those of the result, the weights and the residual."""
-    # As many accesses as make about 128 bytes in flight, which is what a thread's registers hold.
-    accesses = min(max(8 // max(problem.topk, 1) // (1 + scaled), 1), 2 if dtypes[2] or scaled else 4)
+    # Few choices leave registers for a second access to each row.
+    accesses = 2 if problem.topk <= (2 if dtypes[2] else 4) and not scaled else 1
     width = math.gcd(width, 8, 16 // ROW_ITEM_BYTES[problem.dtype])
     return Sum._make((problem.topk, problem.dtype, *dtypes, scaled, width, accesses, ranked))
 
@@ -59,7 +60,7 @@ FAMILY = KernelFamily(
     config_type=KernelConfig,
     shipped_tables=Path(__file__).with_name("tuning"),
     bucket=bucket,
-    check=check,
+    check=functools.partial(check, COMBINE_WARPS),
     heuristic=selector.combine_heuristic,
     candidates=selector.combine_candidates,
     kernels=kernels,

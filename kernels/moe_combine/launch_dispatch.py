@@ -1,6 +1,7 @@
 """From a dispatch's tensors to its launches."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ...runtime.family import KernelFamily
 from ...runtime.launch import Launcher, addresses
 from ...runtime.selection import select
 from . import selector
-from .config import ROW_TYPES, KernelConfig, Problem, bucket, check
+from .config import DISPATCH_WARPS, ROW_TYPES, KernelConfig, Problem, bucket, check
 from .geometry import PARTS
 from .rows import RowInput, Rows, byte_strides, check_count, copy_geometry
 
@@ -34,7 +35,7 @@ FAMILY = KernelFamily(
     config_type=KernelConfig,
     shipped_tables=Path(__file__).with_name("tuning"),
     bucket=bucket,
-    check=check,
+    check=functools.partial(check, DISPATCH_WARPS),
     heuristic=selector.dispatch_heuristic,
     candidates=selector.dispatch_candidates,
     kernels=kernels,

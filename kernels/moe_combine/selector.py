@@ -2,7 +2,7 @@
 
 from ...runtime.device import Device
 from ...runtime.family import ceil_div
-from .config import WARP, KernelConfig, Problem, resident_blocks
+from .config import COMBINE_WARPS, DISPATCH_WARPS, WARP, KernelConfig, Problem, resident_blocks
 from .geometry import PIECE_ACCESSES
 
 
@@ -24,7 +24,7 @@ def dispatch_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
     found = [
         KernelConfig(_dispatch_blocks(problem, blocks), warps, count_first)
         for warps in (4, 8, 16, 32)
-        for blocks in (device.sm_count, resident_blocks(warps, device))
+        for blocks in (device.sm_count, resident_blocks(DISPATCH_WARPS, warps, device))
         for count_first in (False, True)
         if (pairs >= 4096 if count_first else pairs <= 2048 * warps)
     ]
@@ -37,5 +37,5 @@ def combine_heuristic(problem: Problem, device: Device) -> KernelConfig:
 
 def combine_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
     found = [KernelConfig(0, warps) for warps in (1, 2, 4, 8, 16)]
-    found += [KernelConfig(resident_blocks(warps, device), warps) for warps in (4, 16)]
+    found.append(KernelConfig(resident_blocks(COMBINE_WARPS, 4, device), 4))
     return list(dict.fromkeys([combine_heuristic(problem, device), *found]))

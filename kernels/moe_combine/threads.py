@@ -7,7 +7,7 @@ from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from ..primitives import memory, overlap
 from ..primitives.ptx import pick
-from .config import MAX_WARPS, WARP
+from .config import DISPATCH_WARPS, WARP
 
 NONE = 0xFFFFFFFF
 
@@ -29,12 +29,21 @@ def place() -> Place:
     return Place(thread, threads, thread % WARP, warp, threads // WARP, block, blocks)
 
 
-def start(kernel: Any, arch: str, blocks: Any, warps: Any, stream: Any, shared_bytes: Any = 0) -> None:
+def start(
+    kernel: Any,
+    arch: str,
+    blocks: Any,
+    warps: Any,
+    stream: Any,
+    shared_bytes: Any = 0,
+    most_warps: int = DISPATCH_WARPS,
+) -> None:
     kernel.launch(
         grid=[blocks],
         block=[Int32(warps) * WARP],
         smem=shared_bytes,
-        max_number_threads=[MAX_WARPS * WARP, 1, 1],
+        max_number_threads=[most_warps * WARP, 1, 1],
+        min_blocks_per_mp=1,  # Or the assembler may spill to fit two.
         stream=stream,
         use_pdl=overlap.supported(arch),
     )

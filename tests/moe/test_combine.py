@@ -26,7 +26,7 @@ def optional(choices):
     dtype=st.sampled_from(FLOATS + FP8S),
     others=st.tuples(optional(FLOATS), optional(FLOATS), optional(FLOATS)),
     slot_dtype=st.sampled_from([torch.int32, torch.int64]),
-    config=optional([Config(1, 1), Config(7, 3), Config(0, 32)]),
+    config=optional([Config(1, 1), Config(7, 3), Config(0, 16)]),
 )
 def test_random_sums(device, tokens, hidden, topk, dtype, others, slot_dtype, config):
     torch.manual_seed(0)
