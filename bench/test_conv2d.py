@@ -29,6 +29,8 @@ UNTUNED_CASES = [
             Conv2dCase(5, 3, 48, 640, 384, 6, 2, 2, dtype="fp16"),
             Conv2dCase(1, 3, 1024, 336, 336, 14, 14),
             Conv2dCase(2, 4, 320, 128, 128, 3, 1, 1, dtype="fp16"),
+            Conv2dCase(12, 160, 320, 38, 38, 3, 1, 1),
+            Conv2dCase(20, 384, 96, 30, 30, 1, dtype="fp16"),
             depthwise_case(12, 320, 20, 5),
             depthwise_case(6, 160, 64, 17, dtype="fp16"),
             depthwise_case(24, 144, 75, 3, 2),
@@ -40,14 +42,12 @@ UNTUNED_CASES = [
 @pytest.fixture(autouse=True)
 def _autotuned_cudnn(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def cudnn(tf32, cycle):
-    def launch(arguments):
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32):
-            return F.conv2d(*arguments)
-
-    return [functools.partial(launch, arguments) for arguments in cycle]
+    torch.backends.cudnn.allow_tf32 = tf32  # Ours doesn't read it, and the fixture restores it.
+    return [functools.partial(F.conv2d, *arguments) for arguments in cycle]
 
 
 def record(recorder, group, case, speedup, against="cuDNN"):
@@ -112,10 +112,10 @@ def test_untuned(recorder, case):
 
 # Each further launch or scratch tensor is allowed another `x + x`.
 @pytest.mark.parametrize(
-    ("algorithm", "multiple"), [("toeplitz", 2), ("gemm", 4), ("fft", 6), ("cudnn", None)]
+    ("algorithm", "multiple"), [("toeplitz", 2), ("gemm", 4), ("stem", 4), ("fft", 6), ("cudnn", None)]
 )
 def test_host(recorder, algorithm, multiple):
-    arguments = Conv2dCase(1, 8, 8, 16, 16, 5, groups=8 if algorithm == "toeplitz" else 1).arguments("cuda")
+    arguments = Conv2dCase(1, 8, 8, 16, 16, 3, groups=8 if algorithm == "toeplitz" else 1).arguments("cuda")
     config = ck.Conv2dConfig(algorithm)
     recorder.host(
         "conv2d: host time per call",

@@ -14,6 +14,9 @@ def start(*arguments, cwd=ROOT, **variables):
 
 
 def output(process):
-    stdout, stderr = process.communicate(timeout=300)
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        process.terminate()
     assert process.returncode == 0, stderr
     return stdout.strip()

@@ -144,23 +144,21 @@ def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """One choice at a time, so that no temporary is larger than a few times the gradient."""
+    """One choice at a time, which keeps the temporaries small."""
     rows, slots, weights, scales = ctx.saved_tensors
     wanted, chosen = ctx.needs_input_grad, (slots >= 0) & (slots < rows.shape[0])
     for_rows = for_weights = for_scales = None
     if wanted[0] and (scales is not None or rows.dtype in FP8_TYPES):
         for_rows = ops.no_backward(gradient, rows.shape, rows.dtype, "moe_combine of fp8 or scaled rows")
     elif wanted[0]:
-        # Dropped choices go to a row of their own.
-        for_rows = rows.new_zeros((rows.shape[0] + 1, rows.shape[1]))
-        for k, column in enumerate(torch.where(chosen, slots, rows.shape[0]).T):
-            share = (
-                gradient
-                if weights is None
-                else gradient * weights[:, k, None].float().where(chosen[:, k, None], 0)
-            )
-            for_rows.index_add_(0, column, share.to(rows.dtype))
-        for_rows = for_rows[:-1]
+        sums = gradient.new_zeros((rows.shape[0] + 1, rows.shape[1]), dtype=torch.float32)
+        # Dropped choices add zeros, spread out, since additions to one row are made one by one.
+        spread = torch.arange(slots.shape[0], device=slots.device) % sums.shape[0]
+        for k in range(slots.shape[1]):
+            share = gradient.float() if weights is None else gradient.float() * weights[:, k, None]
+            column = slots[:, k].where(chosen[:, k], spread)
+            sums.index_put_((column,), share.where(chosen[:, k, None], 0), accumulate=True)
+        for_rows = sums[:-1].to(rows.dtype)
     if wanted[2]:
         for_weights = torch.zeros_like(weights)
         for k in range(slots.shape[1]):

@@ -128,7 +128,8 @@ class ExpertParallel:
                 f'transport="ipc" needs up to {MAX_RANKS} ranks on one node, whose GPUs can map each '
                 "other's memory and, for fp8_combine, are sm_89 or newer"
             )
-        self._start(settings, shared and Peer(settings, rank, *shared, timeout), AllToAll(settings, group))
+        peer = None if shared is None else Peer(settings, rank, shared.buffer, shared.peers, timeout)
+        self._start(settings, peer, AllToAll(settings, group), shared)
 
     @staticmethod
     def _can_use_ipc(fp8_combine: bool) -> bool:
@@ -136,8 +137,10 @@ class ExpertParallel:
             return False
         return not fp8_combine or capability(cuda_device(torch.cuda.current_device()).arch) >= 89
 
-    def _start(self, settings: Settings, peer: Peer | None, all_to_all: AllToAll | None) -> None:
-        self._settings, self._peer, self._all_to_all = settings, peer, all_to_all
+    def _start(
+        self, settings: Settings, peer: Peer | None, all_to_all: AllToAll | None, shared: ipc.Shared | None
+    ) -> None:
+        self._settings, self._peer, self._all_to_all, self._shared = settings, peer, all_to_all, shared
         self._transport_name = "all_to_all" if peer is None else "ipc"
         # The latest dispatch, and its count of tokens.
         self._latest: tuple[RankDispatched | None, int] = None, 0
@@ -146,7 +149,7 @@ class ExpertParallel:
     def _without_group(cls, settings: Settings, peer: Peer) -> "ExpertParallel":
         """For ranks that share a process."""
         made = cls.__new__(cls)
-        made._start(settings, peer, None)
+        made._start(settings, peer, None, None)
         return made
 
     @property
@@ -255,9 +258,11 @@ class ExpertParallel:
 
     def close(self) -> None:
         """Frees the buffers, as soon as the caller holds no tensor of them. It may be called again."""
-        peer, self._peer, self._all_to_all, self._latest = self._peer, None, None, (None, 0)
-        if peer is not None:
-            peer.close()
+        peer, shared = self._peer, self._shared
+        self._peer, self._shared, self._all_to_all, self._latest = None, None, None, (None, 0)
+        all_are_here = peer is not None and peer.close()
+        if shared is not None:
+            shared.close(all_are_here)
 
     def _describe_dispatch(
         self, x: Tensor, topk_ids: Tensor, *, scales: Tensor | None = None

@@ -7,10 +7,15 @@ import ctypes
 import socket
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..runtime.family import round_up
+
+# The driver puts smaller allocations together, and a handle would share them all.
+_BLOCK_BYTES = 2**21
 
 
 class DriverError(RuntimeError):
@@ -43,14 +48,34 @@ class _Memory:
             "data": (self._address, False),
             "version": 2,
         }
-        weakref.finalize(self, _release, release, self._address, device).atexit = False
+        self.release = weakref.finalize(self, _release, release, self._address, device)
+        self.release.atexit = False
 
     def data_ptr(self) -> int:
         return self._address
 
 
-def share(nbytes: int, gather: Callable[[Any], list[Any]], rank: int) -> tuple[Tensor, list[Any]] | None:
-    """A buffer of zeros on the current GPU, and every rank's as mapped here. `gather` is an all-gather.
+class Shared(NamedTuple):
+    buffer: Tensor
+    # Each rank's buffer, as mapped here.
+    peers: list[_Memory]
+    rank: int
+    gather: Callable[[Any], list[Any]]
+
+    def close(self, all_are_here: bool) -> None:
+        """CUDA forbids freeing memory that another process maps, as a missing rank may go on doing."""
+        own = self.peers[self.rank]
+        for peer in self.peers:
+            if peer is not own:
+                peer.release()
+        if all_are_here:
+            self.gather(None)
+        else:
+            own.release.detach()
+
+
+def share(nbytes: int, gather: Callable[[Any], list[Any]], rank: int) -> Shared | None:
+    """Each rank's buffer of zeros, on its current GPU. `gather` is an all-gather.
 
     Every rank gets None unless all are on one node and can map each other's buffers.
     """
@@ -61,7 +86,7 @@ def share(nbytes: int, gather: Callable[[Any], list[Any]], rank: int) -> tuple[T
     device = torch.device("cuda", torch.cuda.current_device())
     torch.cuda.synchronize()  # Makes the context.
     try:
-        own = _Memory(_call("cuMemAlloc", nbytes), nbytes, "cuMemFree", device)
+        own = _Memory(_call("cuMemAlloc", round_up(nbytes, _BLOCK_BYTES)), nbytes, "cuMemFree", device)
         buffer = torch.as_tensor(own, device=device).zero_()
         torch.cuda.synchronize()
         exported = _call("cuIpcGetMemHandle", own.data_ptr())
@@ -84,4 +109,4 @@ def share(nbytes: int, gather: Callable[[Any], list[Any]], rank: int) -> tuple[T
         peers = [own if other == rank else mapped(handle) for other, handle in enumerate(handles)]
     except DriverError:
         peers = []
-    return (buffer, peers) if all(gather(bool(peers))) else None
+    return Shared(buffer, peers, rank, gather) if all(gather(bool(peers))) else None

@@ -92,8 +92,9 @@ class Peer:
             reason = describe(verdict, self._timeout)
             raise RuntimeError(f"ExpertParallel failed: {reason}. Close it on every rank, and make a new one")
 
-    def close(self) -> None:
-        """Waits until no rank reads this one's buffer any more, or for the timeout."""
+    def close(self) -> bool:
+        """Waits until no rank reads this one's buffer any more, or for the timeout. Says whether all came."""
         torch.cuda.synchronize(self.device)
         launch.meet_to_close(self._settings, self._buffer)
         torch.cuda.synchronize(self.device)
+        return not self._report[0]

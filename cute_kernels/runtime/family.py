@@ -61,6 +61,11 @@ def round_up(count: int, size: int) -> int:
     return size * ceil_div(count, size)
 
 
+def soft_maximum(*times: float) -> float:
+    """For estimates: the time of work that has several limits, which overlap well but not perfectly."""
+    return float(sum(time**4 for time in times) ** 0.25)
+
+
 def check_field_types(record: "DataclassInstance") -> None:
     for name, kind in type(record).__annotations__.items():
         value = getattr(record, name)

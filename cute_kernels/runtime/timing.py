@@ -11,6 +11,7 @@ Launch = Callable[[], object]
 
 _MIN_LAUNCHES = 40
 _LONG_SECONDS = 0.01
+_MOST_RESULT_BYTES = 2**31
 
 
 def copies_to_evict_l2(nbytes: int) -> int:
@@ -32,13 +33,14 @@ class GraphTimer:
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**30:
             torch.cuda.empty_cache()
         with torch.cuda.stream(stream):
-            launches[0]()
+            result_bytes = getattr(launches[0](), "nbytes", 0)
             stream.synchronize()
             start = time.perf_counter()
             launches[0]()
             stream.synchronize()
             # Repeats hide the time that a replay takes to start, which slow launches don't need.
             wanted = min(_MIN_LAUNCHES, _LONG_SECONDS / agreed(time.perf_counter() - start))
+            wanted = min(wanted, _MOST_RESULT_BYTES / max(result_bytes, 1))
             cycle = list(launches) * math.ceil(wanted / len(launches))
             # `torch.cuda.graph` would empty the cache every time, which takes longer than the timing.
             self._graph.capture_begin()

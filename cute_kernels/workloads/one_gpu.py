@@ -54,10 +54,20 @@ class OneGpuRanks:
 
     def captured(self, call: Callable[[int, ExpertParallel], Any]) -> tuple[Callable[[], object], list[Any]]:
         """What replays `call` on every rank, and its results."""
+        from cuda.bindings import driver
+
         graphs = [torch.cuda.CUDAGraph() for _ in self.ranks]
 
         def capture(rank: int, ep: ExpertParallel) -> Any:
             with torch.cuda.graph(graphs[rank], stream=self.streams[rank]):
                 return call(rank, ep)
 
-        return lambda: self.each(lambda rank, _: graphs[rank].replay()), self.each(capture)
+        results = self.each(capture)
+        # A first replay would do this, and might then wait for a rank that is waiting for it.
+        self.each(
+            lambda rank, _: driver.cuGraphUpload(
+                graphs[rank].raw_cuda_graph_exec(), self.streams[rank].cuda_stream
+            )
+        )
+        torch.cuda.synchronize()
+        return lambda: self.each(lambda rank, _: graphs[rank].replay()), results

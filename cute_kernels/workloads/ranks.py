@@ -1,5 +1,6 @@
 """The cases of `ExpertParallel`, for tuning under torchrun."""
 
+import atexit
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,7 @@ class RankDispatchCase(DispatchCase):
             raise ValueError("this op runs on several ranks; start it with `torchrun --nproc-per-node N -m`")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         dist.init_process_group("gloo")
+        atexit.register(dist.destroy_process_group)
         torch.manual_seed(dist.get_rank())
         return dist.get_rank() == 0
 

@@ -93,7 +93,7 @@ def assert_convolution(x, weight, bias=None, *, activation=None, config=None, ou
     algorithm = x.is_cuda and ck.explain(ck.conv2d, x, weight, config=config, **settings).config.algorithm
     if x.dtype == torch.float32:
         assert ((result - expected).square().mean((-3, -2, -1), keepdim=True).sqrt() <= 1e-5 * size).all()
-    elif algorithm == "cudnn":  # It rounds before the bias and before the activation, as torch does.
+    elif algorithm == "cudnn":  # It rounds before the bias, as torch does.
         assert ((result - expected).abs() <= 2 * torch.finfo(x.dtype).eps * (sums.abs() + size)).all()
     else:
         assert_rounded(result, expected, 0, 3e-5 * size)

@@ -147,6 +147,13 @@ def test_gap_rows_get_a_gradient_of_zero_and_shared_rows_a_sum(device):
     assert rows.grad.tolist() == [[1, 1], [0, 0], [3, 3], [0, 0]]
 
 
+def test_a_shared_rows_gradient_is_summed_in_fp32(device):
+    rows = torch.ones(1, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
+    slots, weights = (torch.tensor([row], device=device) for row in ([0, 0, 0], [256.0, 1, 1]))
+    ck.moe_combine(rows, slots, weights).sum().backward()
+    assert rows.grad.item() == 258
+
+
 def test_scales_have_a_gradient_in_dispatch_and_refuse_one_in_combine(device):
     x, ids, _ = inputs(device)
     d = ck.moe_dispatch(x, ids, 5, scales=(scales := torch.ones(6, device=device, requires_grad=True)))

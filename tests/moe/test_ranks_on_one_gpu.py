@@ -132,16 +132,19 @@ def test_an_override_reaches_the_launch(path, tmp_path):
 
 
 def test_a_rank_that_never_comes_is_named_and_nothing_looks_valid():
-    ranks, everyone = ranks_of(3, 6, 2, 64, 4, timeout=0.2), inputs_of_all(0, [4] * 3, 6, 2, 64, "cuda")
+    ranks, everyone = ranks_of(3, 6, 2, 64, 4, timeout=1.5), inputs_of_all(0, [4] * 3, 6, 2, 64, "cuda")
 
     def call(rank, ep):
         d = ep.dispatch(*everyone[rank][:2])
         return d.expert_counts, ep.combine(d.rows, d, everyone[rank].weights)
 
-    replay, results = ranks.captured(lambda rank, ep: None if rank == 1 else call(rank, ep))
+    everyone[1].weights.add(1)  # Loads the kernel that rank 1 runs instead.
+    replay, results = ranks.captured(
+        lambda rank, ep: everyone[1].weights + 1 if rank == 1 else call(rank, ep)
+    )
     replay()
     for rank in (0, 2):
-        with pytest.raises(RuntimeError, match=r"failed: rank 1 did not come within .* 0\.2 s"):
+        with pytest.raises(RuntimeError, match=r"failed: rank 1 did not come within .* 1\.5 s"):
             ranks.ranks[rank].check()
         assert results[rank][0].tolist() == [0, 0]
         assert results[rank][1].isnan().all()
