@@ -14,6 +14,9 @@ from .fft import plan as fft
 from .gemm import plan as gemm
 from .stem import plan as stem
 
+# Plain cuDNN is never slower than torch, so anything else must be ahead by more than the estimates' error.
+_PLAIN_CUDNN = 0.85
+
 
 class Algorithm(Protocol):
     """A module. All but `complete` take configs that have no size left at 0."""
@@ -26,7 +29,7 @@ class Algorithm(Protocol):
     def check(self, config: KernelConfig, problem: Problem, device: Device) -> None: ...
 
     def microseconds(self, config: KernelConfig, problem: Problem, device: Device) -> float:
-        """An estimate that only has to rank configs, with constants fitted on Hopper."""
+        """An estimate, whose costs are fitted to sweeps on Hopper; see docs/tuning.md."""
 
     def kernels(self, problem: Problem, config: KernelConfig) -> list[KernelSpec]: ...
 
@@ -62,7 +65,8 @@ def _ranked(problem: Problem, device: Device) -> list[tuple[float, KernelConfig]
                 algorithm.check(config, problem, device)
             except ValueError:
                 continue
-            timed.append((algorithm.microseconds(config, problem, device), config))
+            margin = _PLAIN_CUDNN if config == KernelConfig("cudnn") else 1
+            timed.append((margin * algorithm.microseconds(config, problem, device), config))
     if not timed:
         raise ValueError(f"the images are too large for every algorithm, got {problem}")
     return sorted(timed, key=lambda pair: pair[0])

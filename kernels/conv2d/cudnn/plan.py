@@ -12,12 +12,38 @@ from torch import Tensor
 from ....runtime.arguments import ITEM_BYTES, is_aligned
 from ....runtime.compiler import KernelSpec
 from ....runtime.device import Device
-from ....runtime.family import ceil_div, divisor, round_up
+from ....runtime.family import ceil_div, divisor, round_up, soft_maximum
 from ....runtime.launch import Launcher, addresses
 from ..config import KernelConfig, Problem, check_needs
 from ..reference import Settings
 
 THREADS = 128
+
+# Microseconds.
+_COST = {
+    "start": 2.0,
+    "converting": 4,
+    "transposing": 3,
+    # For each MB.
+    "memory": 0.38,
+    "thin memory": 0.8,
+    "fp32 memory": 0.6,
+    "converted": 0.85,
+    "transposed": 0.7,
+    "odd transposed": 1.0,
+    # For each billion products, by the kind of layer.
+    "wide": 3.0,
+    "narrow": 8,
+    "thin": 20,
+    "fp32": 50,
+    "fp32 3x3": 35,
+    "small depthwise": 150,
+    "large depthwise": 900,
+    "planar depthwise": 500,
+    # For each term of a sum, which a small layer works through one after another.
+    "term": 0.003,
+    "fp32 term": 0.02,
+}
 
 
 class Move(NamedTuple):
@@ -107,16 +133,32 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
 
 
 def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
-    p = problem
-    inputs, outputs = p.in_channels // p.groups, p.out_channels // p.groups
-    moving = sum(p.traffic) / 2.4e6
+    p, cost = problem, _COST
+    inputs, outputs, taps = p.in_channels // p.groups, p.out_channels // p.groups, p.kernel_h * p.kernel_w
+    mb, planar = sum(p.traffic) / 1e6, not (p.channels_last or config.transpose)
+    products = p.pixels * p.groups * round_up(outputs, 16) * round_up(inputs, 8) * taps / 1e9
     if inputs == 1 and p.groups > 1:
-        return 3 + 1.5 * moving + p.pixels * p.out_channels * p.terms / 6e6
-    products = p.pixels * p.groups * round_up(outputs, 16) * round_up(inputs, 16) * p.kernel_h * p.kernel_w
-    if p.dtype == "f32":
-        return 4 + moving + products / 20e6
-    # It converts to channels-last and back.
-    return 2 + max(moving, products / 330e6) + (not p.channels_last) * (4 + 2 * moving)
+        kind = "planar" if planar else "large" if taps > 49 else "small"
+        time = cost["memory"] * mb + cost[f"{kind} depthwise"] * p.pixels * p.out_channels * (taps + 4) / 1e9
+    elif p.dtype == "f32":
+        kind = "fp32 3x3" if (p.kernel_h, p.kernel_w, p.stride_h) == (3, 3, 1) else "fp32"
+        time = soft_maximum(cost["fp32 memory"] * mb, cost[kind] * products, cost["fp32 term"] * p.terms)
+    else:
+        kind = "thin" if inputs % 8 or outputs % 8 else "narrow" if min(inputs, outputs) < 64 else "wide"
+        time = soft_maximum(
+            cost["thin memory" if kind == "thin" else "memory"] * mb,
+            cost[kind] * products,
+            cost["term"] * p.terms,
+        )
+        # It converts to channels-last and back, unless the layer is a plain matrix product.
+        if planar and not (taps == p.stride_h == p.stride_w == 1 and p.height * p.width % 8 == 0):
+            time += cost["converting"] + cost["converted"] * mb
+    if config.transpose:
+        time += (
+            cost["transposing"]
+            + cost["transposed" if p.out_size[0] * p.out_size[1] % 4 == 0 else "odd transposed"] * mb
+        )
+    return cost["start"] + time
 
 
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:

@@ -13,13 +13,38 @@ from torch import Tensor
 from ....runtime.arguments import ITEM_BYTES
 from ....runtime.compiler import KernelSpec
 from ....runtime.device import Device
-from ....runtime.family import ceil_div, divisor, round_up
+from ....runtime.family import ceil_div, divisor, round_up, soft_maximum
 from ....runtime.launch import Launcher
 from ..config import KernelConfig, Problem, check_choice, check_needs
 
 TILES, CHANNELS, WARPS = (16, 32), (4, 8, 16, 32), (4, 8, 16)
 # The most columns that a lane's eight outputs may depend on, since it holds them in registers.
 _WIDEST = 48
+
+_COST = {
+    # An SM's cycles for a row of the kernel on a plane: toeplitz's, then depthwise's.
+    "matrix": 1.0,
+    "product": 0.3,
+    "band": 3,
+    "tap": 1.2,
+    "value": 1.5,
+    # Its cycles for each plane, output and warp, and for each word that is moved, by the kind of access.
+    "plane": 30,
+    "output": 0.02,
+    "warp": 30,
+    "channels": 0.09,
+    "half sectors": 0.15,
+    "pairs": 0.12,
+    "single": 0.16,
+    # A lone warp's cycles, for each of the product's and for each word.
+    "waiting": 6,
+    "moving": 1.0,
+    # Microseconds. The last two are for each MB.
+    "start": 1.2,
+    "wave": 1.5,
+    "memory": 0.28,
+    "unhidden memory": 0.1,
+}
 
 
 @dataclass(frozen=True)
@@ -181,20 +206,30 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
 
 
 def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
-    shape, outputs = _shape(problem, config), config.tile**2
-    # An SM's cycles for one plane.
+    shape, outputs, cost = _shape(problem, config), config.tile**2, _COST
     if shape.toeplitz:
-        octets = shape.filter_pitch // 8
-        rows = config.tile // 8
-        product: float = shape.kernel[0] * (rows * (rows + octets - 1) + 2 * octets + 4)
+        octets, rows = shape.filter_pitch // 8, config.tile // 8
+        row = (
+            cost["matrix"] * rows * (rows + octets - 1)
+            + cost["product"] * rows**2 * octets
+            + cost["band"] * octets
+        )
     else:
-        product = 1.3 * outputs / 128 * shape.kernel[0] * (shape.kernel[1] + 2)
+        row = outputs / 128 * (cost["tap"] * shape.kernel[1] + cost["value"] * shape.reach(1, 8) / 8)
+    product = shape.kernel[0] * row + cost["plane"] + cost["output"] * outputs
     words = shape.reach(0, config.tile) * shape.staged_words + outputs * shape.item_bytes // 4
-    plane = product + words * (0.09 if shape.access == "channels" else 0.13) + 40
-    resident = min((device.shared_bytes + 1024) // (shape.shared_bytes + 1024), 24 // config.warps)
-    busiest = ceil_div(_blocks(problem, config)[0], device.sm_count)
-    compute = busiest * config.channels * plane / 1750 + 2 * busiest / max(resident, 1)
-    return 2 + compute + 0.5 * sum(problem.traffic) / 2.6e6
+    # With one bundle of channels, a block uses half of each sector that it touches.
+    access = "half sectors" if shape.access == "channels" and shape.planes == shape.bundle else shape.access
+    block = config.channels * (product + words * cost[access]) + cost["warp"] * config.warps
+    resident = max(min((device.shared_bytes + 1024) // (shape.shared_bytes + 1024), 28 // config.warps), 1)
+    blocks = ceil_div(_blocks(problem, config)[0], device.sm_count)  # On the busiest SM.
+    alone = (
+        cost["wave"]
+        + (cost["waiting"] * product + cost["moving"] * words) * config.channels / config.warps / 1750
+    )
+    moving = sum(problem.traffic) / 1e6
+    limits = blocks * block / 1750, ceil_div(blocks, resident) * alone, cost["memory"] * moving
+    return cost["start"] + cost["unhidden memory"] * moving + soft_maximum(*limits)
 
 
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:

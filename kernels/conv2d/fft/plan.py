@@ -22,6 +22,18 @@ COMPLEX_BYTES = 8
 # In the product, a warp has this many output channels, and up to this many tiles.
 WARP_OUTPUTS, WARP_TILES = 32, 56
 
+_COST = {
+    # Microseconds for each MB that is transformed or multiplied, and each million complex products.
+    "image": 0.43,
+    "weights": 0.43,
+    "tensors": 0.43,
+    "operands": 0.4,
+    "product": 0.09,
+    # And for each chunk's launches, which take longer on larger tiles.
+    "chunk": 10,
+    "side": 0.15,
+}
+
 
 class TransformGeometry(NamedTuple):
     """Of the images that are read or written, and of their tiles. Strides are in bytes."""
@@ -126,12 +138,20 @@ def microseconds(config: KernelConfig, problem: Problem, device: Device | None =
     output_chunks, tile_chunks = ceil_div(outputs, work.chunk_outputs), ceil_div(work.tiles, work.chunk_tiles)
     images = work.tiles * (work.inputs * output_chunks + outputs) * plane_bytes
     weights = outputs * work.inputs * plane_bytes
-    transforms = (images + weights + sum(problem.traffic)) / 2.3e6
+    cost, chunks = _COST, output_chunks * tile_chunks
+    transforms = (
+        cost["image"] * images + cost["weights"] * weights + cost["tensors"] * sum(problem.traffic)
+    ) / 1e6
     padded_outputs = round_up(work.chunk_outputs, WARP_OUTPUTS * work.output_warps) * output_chunks
     padded_tiles = round_up(work.chunk_tiles, 16) * tile_chunks
-    products = work.frequencies * padded_tiles * padded_outputs * round_up(work.inputs, 16) / 11e6
-    product = max(products, (images + weights * tile_chunks) / 2.5e6)
-    return transforms + product + 15 * output_chunks * tile_chunks + 1e9 * (work.most_tiles < 1)
+    products = work.frequencies * padded_tiles * padded_outputs * round_up(work.inputs, 16)
+    product = max(cost["product"] * products, cost["operands"] * (images + weights * tile_chunks)) / 1e6
+    return (
+        transforms
+        + product
+        + chunks * (cost["chunk"] + cost["side"] * config.tile)
+        + 1e9 * (work.most_tiles < 1)
+    )
 
 
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:

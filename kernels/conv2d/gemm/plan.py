@@ -12,13 +12,33 @@ from torch import Tensor
 
 from ....runtime.compiler import KernelSpec
 from ....runtime.device import Device
-from ....runtime.family import ceil_div, divisor
+from ....runtime.family import ceil_div, divisor, soft_maximum
 from ....runtime.launch import Launcher
 from ..config import KernelConfig, Problem, check_choice, check_needs
-from .arrangement import NO_TAP, Arrangement
+from .arrangement import LINE, NO_TAP, Arrangement
 
 WARP_PIXELS = 16
 SLOTS = 3
+
+_COST = {
+    # An SM's cycles on 64 pixels: for each column and load of a step, and for each block and channel stored.
+    "product": 2.0,
+    "weights": 6,
+    "load": 4,
+    "line": 1.5,
+    "block": 300,
+    "store channels": 3,
+    "store pairs": 5,
+    "store single": 8,
+    # The share of a step that a lone block waits for.
+    "step": 0.8,
+    # Microseconds. The last two are for each MB.
+    "start": 3.5,
+    "wave": 2.0,
+    "round trip": 0.35,
+    "memory": 0.38,
+    "arranging": 1.25,
+}
 
 
 class Geometry(NamedTuple):
@@ -63,7 +83,12 @@ def complete(config: KernelConfig, problem: Problem) -> KernelConfig:
 
 def variants(problem: Problem, device: Device) -> list[KernelConfig]:
     widths = _widths(problem, device.arch == "sm_90a")
-    return [KernelConfig("gemm", channels=width, warps=warps) for width in widths for warps in (4, 8, 12)]
+    outputs = max(problem.out_channels // problem.groups, 17)
+    # More warps only pay where they share many weights.
+    sizes = [
+        (width, warps) for width in widths for warps in (4, 8)[: 1 + (width >= 128)] if width < 2 * outputs
+    ]
+    return [KernelConfig("gemm", channels=width, warps=warps) for width, warps in sizes]
 
 
 def _tiles(problem: Problem, config: KernelConfig) -> tuple[int, int]:
@@ -91,16 +116,24 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
 
 
 def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
-    arrangement, (pixel_tiles, group_tiles) = Arrangement(problem, config.channels), _tiles(problem, config)
-    runs, layout = arrangement.runs, arrangement.layout
-    # An SM's cycles for one step of 64 pixels.
-    products = 2 * layout.parts * config.channels * (1 if device.arch == "sm_90a" else 2.5)
-    gathering = 60 + 1000 / runs.piece_bytes + layout.parts * config.channels * (1 + 8 / config.warps)
-    block = config.warps / 4 * (runs.steps * 1.2 * max(products, gathering) + 300 + 4 * config.channels)
-    busiest = ceil_div(pixel_tiles * group_tiles * problem.groups, device.sm_count)
-    compute = max(busiest * block / 1750, 0.45 * runs.steps)
-    arranging = problem.groups * group_tiles * runs.steps * layout.weight_bytes / 0.8e6
-    return 5 + arranging + max(compute, sum(problem.traffic) / 2.4e6)
+    p, cost, arrangement = problem, _COST, Arrangement(problem, config.channels)
+    runs, layout, (pixel_tiles, group_tiles) = arrangement.runs, arrangement.layout, _tiles(p, config)
+    columns, loads = layout.parts * config.channels, LINE // runs.piece_bytes
+    # The cache lines that a load touches: it spans 8 pixels, and 4 pieces that may be of different runs.
+    lines = min(1 + p.stride_w * p.in_strides[3] / 16, 8) * min(
+        1 + 3 * runs.piece_bytes / (runs.padded * p.item_bytes), 4
+    )
+    gathering = loads * (cost["load"] + cost["line"] * lines) + columns * cost["weights"] / config.warps
+    step = soft_maximum(columns * cost["product"] * (1 if device.arch == "sm_90a" else 2.5), gathering)
+    ending = cost["block"] + config.channels * cost[f"store {stores(p, p.out_size[0] * p.out_size[1])}"]
+    blocks = ceil_div(pixel_tiles * group_tiles * p.groups, device.sm_count)  # On the busiest SM.
+    waves = ceil_div(blocks, max(2048 // ((72 + columns // 2) * config.warps), 1))
+    limits = (
+        blocks * config.warps / 4 * (runs.steps * step + ending) / 1750,
+        waves * (cost["wave"] + runs.steps * (cost["round trip"] + cost["step"] * step / 1750)),
+        cost["memory"] * sum(p.traffic) / 1e6,
+    )
+    return cost["start"] + cost["arranging"] * arrangement.table_offset / 1e6 + soft_maximum(*limits)
 
 
 def stores(p: Problem, adjacent_pixels: int) -> str:

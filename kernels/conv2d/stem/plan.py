@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....runtime.compiler import KernelSpec
 from ....runtime.device import Device, cuda_device
-from ....runtime.family import ceil_div, divisor, round_up
+from ....runtime.family import ceil_div, divisor, round_up, soft_maximum
 from ....runtime.launch import Launcher
 from ..config import WARP, KernelConfig, Problem, check_choice, check_needs
 from ..gemm.arrangement import LINE, Arrangement, Layout
@@ -24,6 +24,24 @@ THREADS = WARPS * WARP
 _WIDTHS = (32, 64, 96, 128)
 # What a thread can keep track of in registers.
 _MOST_PIECES, _MOST_COPIES = 32, 6
+
+_COST = {
+    # An SM's cycles on a tile: for each channel and the pieces of a quarter, each copy and channel stored.
+    "tile": 100,
+    "product": 0.4,
+    "gather": 80,
+    "copy": 0.2,
+    "store channels": 2,
+    "store pairs": 4,
+    "store single": 8,
+    # The share of those that a lone block waits for.
+    "waiting": 1.2,
+    # Microseconds. The last two are for each MB.
+    "start": 4.5,
+    "turn": 0.3,
+    "memory": 0.36,
+    "planar memory": 0.4,
+}
 
 
 class Patch(NamedTuple):
@@ -127,7 +145,9 @@ def complete(config: KernelConfig, problem: Problem) -> KernelConfig:
 
 
 def variants(problem: Problem, device: Device) -> list[KernelConfig]:
-    return [KernelConfig("stem", channels=width) for width in _WIDTHS]
+    return [
+        KernelConfig("stem", channels=width) for width in _WIDTHS if width < 2 * max(problem.out_channels, 17)
+    ]
 
 
 def check(config: KernelConfig, problem: Problem, device: Device) -> None:
@@ -155,9 +175,17 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
 def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
     work = _Work(problem, config)
     patch, layout = work.patch, work.arrangement.layout
-    cycles = 100 + 2 * config.channels + patch.quarters * (config.channels / 4 + 80 / layout.piece_bytes)
-    busiest = ceil_div(work.tiles * work.arrangement.group_tiles, device.sm_count)
-    return 5 + max(busiest * cycles / 1750, sum(problem.traffic) / 2.7e6)
+    cost, resident = _COST, patch.blocks_by_registers(layout, device.arch == "sm_90a")
+    quarter = cost["product"] * config.channels + cost["gather"] / layout.piece_bytes
+    cycles = cost["tile"] + patch.quarters * quarter + cost["copy"] * patch.copies
+    cycles += config.channels * cost[f"store {stores(problem, problem.out_size[1])}"]
+    tiles = ceil_div(work.tiles * work.arrangement.group_tiles, device.sm_count)  # On the busiest SM.
+    limits = (
+        tiles * cycles / 1750,
+        ceil_div(tiles, resident) * (cost["turn"] + cost["waiting"] * cycles / 1750),
+        cost["memory" if problem.channels_last else "planar memory"] * sum(problem.traffic) / 1e6,
+    )
+    return cost["start"] + soft_maximum(*limits)
 
 
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
