@@ -1,0 +1,141 @@
+"""How long a config takes. The figures are fitted to sweeps on Hopper; see docs/tuning.md."""
+
+from ....runtime.device import Device
+from ....runtime.family import ceil_div, round_up, soft_maximum
+from .config import KernelConfig, Problem
+
+_COST = {
+    # A scheduler's cycles for 1024 weights: decoding, then for each 8 tokens the products and their operands.
+    "decode": 85,
+    "product": 17,
+    "operands": 320,
+    "wgmma": 31,
+    "wgmma product": 9,
+    # Its cycles for each stage, each KiB that is copied, and each warp's start and final sums.
+    "stage": 30,
+    "copy": 2,
+    "warp": 160,
+    "sums": 1.25,
+    # Fractions: for too few warps to hide latencies, and for blocks that start early and double up.
+    "stalls": 1.8,
+    "doubling": 0.02,
+    "wgmma doubling": 0.5,
+    # Microseconds: for each MB from memory and from L2, each KiB that a warp copies, and a round trip.
+    "memory": 0.32,
+    "L2": 0.108,
+    "copy warp": 0.03,
+    "round trip": 1.0,
+    # Microseconds that nothing hides.
+    "start": 0.85,
+    "first KiB": 0.004,
+    "last stage": 0.3,
+    "cluster": 0.5,
+    "cluster block": 0.05,
+    "arranging": 1.0,
+    "alone": 0.5,
+    "wave": 0.05,
+    # dense: microseconds for the launches, each MB of weights, and each GFLOP.
+    "dense start": 5,
+    "dense memory": 1.75,
+    "dense GFLOP": 1.54,
+}
+
+# For each count of tokens, configs that between them come near the best on every swept layer, and each
+# one's time over its estimate. A key is the tile, then stages, split_k and wgmma.
+SHORTLISTS: dict[int, dict[tuple[tuple[int, int, int, int, int], int, int, bool], float]] = {
+    1: {
+        ((16, 1, 8, 2, 1024), 4, 1, False): 1.0,
+        ((16, 1, 8, 2, 1024), 4, 2, False): 1.0,
+        ((32, 1, 4, 2, 1024), 2, 1, False): 1.0,
+        ((32, 1, 4, 2, 1024), 2, 2, False): 1.0,
+        ((32, 1, 4, 2, 1024), 4, 1, False): 1.0,
+        ((32, 1, 8, 4, 1024), 4, 1, False): 1.0,
+        ((32, 2, 4, 2, 512), 4, 1, False): 1.0,
+    },
+    16: {
+        ((16, 1, 8, 2, 1024), 2, 1, False): 1.0,
+        ((16, 1, 8, 2, 1024), 2, 2, False): 1.0,
+        ((32, 1, 4, 2, 512), 2, 1, False): 1.0,
+        ((32, 1, 4, 2, 512), 2, 2, False): 1.0,
+        ((32, 1, 4, 2, 1024), 2, 1, False): 1.0,
+        ((32, 1, 4, 2, 1024), 2, 2, False): 1.0,
+        ((32, 1, 8, 4, 1024), 2, 1, False): 1.0,
+        ((32, 1, 8, 4, 1024), 2, 2, False): 1.0,
+        ((32, 2, 4, 2, 512), 3, 1, False): 1.0,
+        ((32, 2, 4, 2, 512), 3, 4, False): 1.0,
+    },
+    32: {
+        ((16, 4, 2, 2, 256), 4, 4, True): 1.0,
+        ((16, 4, 2, 2, 256), 6, 1, True): 1.0,
+        ((16, 4, 2, 2, 256), 6, 4, True): 1.0,
+        ((16, 4, 4, 4, 512), 4, 1, True): 1.0,
+        ((16, 8, 1, 2, 256), 3, 1, True): 1.0,
+        ((16, 8, 1, 2, 256), 3, 2, True): 1.0,
+        ((32, 1, 4, 4, 512), 2, 1, False): 1.0,
+        ((32, 1, 4, 4, 512), 2, 2, False): 1.0,
+        ((32, 2, 2, 4, 256), 4, 1, False): 1.0,
+        ((32, 2, 2, 4, 256), 4, 4, False): 1.0,
+    },
+    64: {
+        ((16, 4, 2, 2, 256), 2, 4, True): 1.0,
+        ((16, 4, 2, 2, 256), 5, 1, True): 1.0,
+        ((16, 4, 2, 2, 256), 5, 2, True): 1.0,
+        ((16, 4, 2, 2, 256), 5, 4, True): 1.0,
+        ((16, 8, 1, 2, 256), 2, 1, True): 1.0,
+        ((16, 8, 1, 2, 256), 2, 2, True): 1.0,
+        ((16, 8, 1, 2, 256), 2, 4, True): 1.0,
+        ((16, 8, 1, 2, 256), 4, 1, True): 1.0,
+        ((16, 8, 1, 2, 256), 4, 2, True): 1.0,
+        ((16, 8, 1, 2, 256), 4, 4, True): 1.0,
+        ((16, 16, 1, 4, 256), 3, 1, True): 1.0,
+        ((16, 16, 1, 4, 256), 3, 2, True): 1.0,
+        ((16, 16, 1, 4, 256), 3, 4, True): 1.0,
+        ((32, 1, 4, 4, 512), 3, 1, False): 1.0,
+        ((32, 1, 4, 4, 512), 3, 2, False): 1.0,
+        ((32, 2, 2, 4, 256), 2, 4, False): 1.0,
+    },
+}
+
+
+def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
+    tokens, n, k, cost = problem.tokens, problem.n, problem.k, _COST
+    weight_mb = n * k * 9 / 16e6
+    if config.dense:
+        product = max(cost["dense GFLOP"] * 2 * tokens * n * k / 1e9, cost["memory"] * 2 * n * k / 1e6)
+        return cost["dense start"] + cost["dense memory"] * weight_mb + product
+
+    row_tiles, token_tiles = ceil_div(n, config.rows), ceil_div(tokens, config.tokens)
+    # Larger clusters can't use every SM of a GPC.
+    sms = device.sm_count if config.split_k <= 2 else device.sm_count * 10 // 11
+    blocks = ceil_div(row_tiles * token_tiles * config.split_k, sms)  # On the busiest SM.
+    resident, stages = (
+        config.resident_blocks(device.shared_bytes),
+        ceil_div(k, config.stage_k * config.split_k),
+    )
+    warps, octets = config.row_warps * config.k_warps, ceil_div(config.tokens, 8)
+    waves, active, stage_kib = (
+        ceil_div(blocks, resident),
+        min(blocks, resident) * warps,
+        config.stage_bytes / 1024,
+    )
+
+    if config.wgmma:
+        cycles = cost["decode"] + cost["wgmma"] + cost["wgmma product"] * octets
+    else:
+        cycles = cost["decode"] + octets * (cost["product"] + cost["operands"] / config.warp_rows)
+    stage = config.rows * config.stage_k / 4096 * cycles * round_up(active, 4) / active
+    block = stages * (stage + cost["stage"] + cost["copy"] * stage_kib)
+    block += warps * (cost["warp"] + cost["sums"] * octets * config.warp_rows)
+    load = blocks + (resident > blocks) * cost["wgmma doubling" if config.wgmma else "doubling"]
+    copied_kib = stage_kib - config.wgmma * config.x_bytes / 1024
+    limits = (
+        load * block * (1 + cost["stalls"] / active) / 1800,
+        cost["memory"] * weight_mb,
+        cost["L2"] * (token_tiles * weight_mb + row_tiles * 2 * tokens * k / 1e6),
+        cost["copy warp"] * waves * stages * copied_kib / config.copy_warps,
+        cost["round trip"] * waves * stages / (config.stages - 0.6),
+    )
+    fixed = cost["start"] + cost["first KiB"] * stage_kib + cost["last stage"] * stage / 1800
+    fixed += (config.split_k > 1) * (cost["cluster"] + cost["cluster block"] * config.split_k * waves)
+    fixed += cost["arranging"] * config.wgmma + cost["alone" if resident == 1 else "wave"] * waves
+    return fixed + soft_maximum(*limits)
