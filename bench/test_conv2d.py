@@ -1,5 +1,4 @@
 import functools
-import importlib.util
 
 import pytest
 import torch
@@ -15,6 +14,8 @@ from cute_kernels.workloads.conv2d import (
     depthwise_case,
     in_both_layouts,
 )
+
+from .timm_layers import timm_layers
 
 NEVER_SLOWER = 0.97
 # Kept out of the tuning table and of the sweeps behind the cost estimates, which they put to the test.
@@ -77,27 +78,6 @@ def test_contest(recorder, case, speedup):
 )
 def test_layers(recorder, case, speedup):
     record(recorder, "layers of real models", case, speedup)
-
-
-def timm_layers():
-    """The distinct convolutions of three models, on a batch of 32."""
-    if importlib.util.find_spec("timm") is None:
-        return []
-    import timm
-
-    cases = {}
-
-    def note(conv, inputs):
-        sizes = conv.kernel_size[0], conv.stride[0], conv.padding[0], conv.groups
-        cases[Conv2dCase(32, conv.in_channels, conv.out_channels, *inputs[0].shape[2:], *sizes)] = None
-
-    for name in ("convnext_tiny", "resnet50", "vit_base_patch16_224"):
-        model = timm.create_model(name).eval().to("meta")
-        for module in model.modules():
-            if isinstance(module, torch.nn.Conv2d):
-                module.register_forward_pre_hook(note)
-        model(torch.empty(1, 3, 224, 224, device="meta"))
-    return list(cases)
 
 
 @pytest.mark.parametrize("case", in_both_layouts(timm_layers()), ids=str)
