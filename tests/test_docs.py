@@ -4,7 +4,7 @@ import pytest
 
 from .processes import ROOT
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("gemv", "linear", "tuning"))]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("gemv", "linear", "conv2d", "moe", "tuning"))]
 
 
 @pytest.mark.parametrize("page", PAGES)
