@@ -35,7 +35,7 @@ def eagerly(function):
 
 
 def group(op, shape):
-    return f"moe: {op}, {'models' if shape in TUNED else 'shapes not tuned on'}"
+    return f"moe: {op}, {'models' if shape in TUNED else 'other shapes'}"
 
 
 @each_shape

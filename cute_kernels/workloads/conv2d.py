@@ -90,7 +90,7 @@ def in_both_layouts(cases: Sequence[Conv2dCase]) -> list[Conv2dCase]:
     return [dataclasses.replace(case, layout=layout) for case in cases for layout in ("nhwc", "nchw")]
 
 
-# These three lists are in the shipped table.
+# These three lists are tuned for.
 CONTEST_CASES = [
     contest_case(*sizes)
     for sizes in ((128, 8, 64, 4), (128, 16, 64, 4), (256, 16, 128, 2), (256, 32, 128, 1))

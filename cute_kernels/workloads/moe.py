@@ -12,7 +12,7 @@ from ..ops.moe_combine import moe_combine
 from ..ops.moe_dispatch import moe_dispatch
 from .base import DTYPES, Case, rounding_tolerance
 
-# (hidden, topk, experts) of the models that are tuned for.
+# (hidden, topk, experts) of the models to tune for.
 MODELS = {
     "r1": (7168, 8, 256),
     "pro": (7168, 6, 384),

@@ -21,28 +21,30 @@ THREADS = 128
 
 # Microseconds.
 _COST = {
-    "start": 2.0,
-    "converting": 4,
-    "transposing": 3,
+    "start": 3.85,
+    "converting": 7.54,
+    "transposing": 4.99,
     # For each MB.
-    "memory": 0.38,
-    "thin memory": 0.8,
-    "fp32 memory": 0.6,
-    "converted": 0.85,
-    "transposed": 0.7,
-    "odd transposed": 1.0,
+    "memory": 0.255,
+    "thin memory": 1.09,
+    "fp32 memory": 2.05,
+    "converted": 0.657,
+    "transposed": 0.428,
+    "odd transposed": 0.545,
     # For each billion products, by the kind of layer.
-    "wide": 3.0,
-    "narrow": 8,
-    "thin": 20,
-    "fp32": 50,
-    "fp32 3x3": 35,
-    "small depthwise": 150,
+    "wide": 3.71,
+    "narrow": 6.48,
+    "grouped": 7.5,
+    "thin": 23.5,
+    "fp32": 43.6,
+    "fp32 3x3": 74.7,
+    "small depthwise": 115,
     "large depthwise": 900,
-    "planar depthwise": 500,
-    # For each term of a sum, which a small layer works through one after another.
-    "term": 0.003,
-    "fp32 term": 0.02,
+    "planar depthwise": 236,
+    # For each term or tap of a sum, which a small layer works through one after another.
+    "term": 0.00207,
+    "thin tap": 0.204,
+    "fp32 term": 0.0392,
 }
 
 
@@ -144,12 +146,18 @@ def microseconds(config: KernelConfig, problem: Problem, device: Device) -> floa
         kind = "fp32 3x3" if (p.kernel_h, p.kernel_w, p.stride_h) == (3, 3, 1) else "fp32"
         time = soft_maximum(cost["fp32 memory"] * mb, cost[kind] * products, cost["fp32 term"] * p.terms)
     else:
-        kind = "thin" if inputs % 8 or outputs % 8 else "narrow" if min(inputs, outputs) < 64 else "wide"
-        time = soft_maximum(
-            cost["thin memory" if kind == "thin" else "memory"] * mb,
-            cost[kind] * products,
-            cost["term"] * p.terms,
-        )
+        if inputs % 8 or outputs % 8:
+            limits = cost["thin memory"] * mb, cost["thin"] * products, cost["thin tap"] * taps
+        else:
+            # Its tiles are at least this large, unless it packs several groups into one.
+            padding = round_up(outputs, 64) * round_up(inputs, 32) / (round_up(outputs, 16) * inputs)
+            rate = cost["wide" if min(inputs, outputs) >= 128 else "narrow"] * padding
+            limits = (
+                cost["memory"] * mb,
+                (rate if p.groups == 1 else cost["grouped"]) * products,
+                cost["term"] * p.terms,
+            )
+        time = soft_maximum(*limits)
         # It converts to channels-last and back, unless the layer is a plain matrix product.
         if planar and not (taps == p.stride_h == p.stride_w == 1 and p.height * p.width % 8 == 0):
             time += cost["converting"] + cost["converted"] * mb

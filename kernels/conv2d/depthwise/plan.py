@@ -23,27 +23,27 @@ _WIDEST = 48
 
 _COST = {
     # An SM's cycles for a row of the kernel on a plane: toeplitz's, then depthwise's.
-    "matrix": 1.0,
-    "product": 0.3,
-    "band": 3,
-    "tap": 1.2,
-    "value": 1.5,
+    "matrix": 1.25,
+    "product": 0.158,
+    "band": 1.51,
+    "tap": 0.773,
+    "value": 3.23,
     # Its cycles for each plane, output and warp, and for each word that is moved, by the kind of access.
-    "plane": 30,
-    "output": 0.02,
-    "warp": 30,
-    "channels": 0.09,
-    "half sectors": 0.15,
-    "pairs": 0.12,
-    "single": 0.16,
+    "plane": 5.91,
+    "output": 0.0116,
+    "warp": 17,
+    "channels": 0.0944,
+    "half sectors": 0.208,
+    "pairs": 0.0722,
+    "single": 0.111,
     # A lone warp's cycles, for each of the product's and for each word.
-    "waiting": 6,
-    "moving": 1.0,
+    "waiting": 8.46,
+    "moving": 0.174,
     # Microseconds. The last two are for each MB.
-    "start": 1.2,
-    "wave": 1.5,
-    "memory": 0.28,
-    "unhidden memory": 0.1,
+    "start": 1.77,
+    "wave": 0.131,
+    "memory": 0.262,
+    "unhidden memory": 0.0913,
 }
 
 

@@ -24,14 +24,14 @@ WARP_OUTPUTS, WARP_TILES = 32, 56
 
 _COST = {
     # Microseconds for each MB that is transformed or multiplied, and each million complex products.
-    "image": 0.43,
-    "weights": 0.43,
-    "tensors": 0.43,
-    "operands": 0.4,
-    "product": 0.09,
+    "image": 0.243,
+    "weights": 0.824,
+    "tensors": 0.213,
+    "operands": 0.465,
+    "product": 0.103,
     # And for each chunk's launches, which take longer on larger tiles.
-    "chunk": 10,
-    "side": 0.15,
+    "chunk": 2.05,
+    "side": 0.346,
 }
 
 

@@ -22,22 +22,22 @@ SLOTS = 3
 
 _COST = {
     # An SM's cycles on 64 pixels: for each column and load of a step, and for each block and channel stored.
-    "product": 2.0,
-    "weights": 6,
-    "load": 4,
-    "line": 1.5,
-    "block": 300,
-    "store channels": 3,
-    "store pairs": 5,
-    "store single": 8,
+    "product": 3.88,
+    "weights": 5.44,
+    "load": 8.9,
+    "line": 1.48,
+    "block": 22.4,
+    "store channels": 5.55,
+    "store pairs": 7.47,
+    "store single": 21,
     # The share of a step that a lone block waits for.
-    "step": 0.8,
+    "step": 0.727,
     # Microseconds. The last two are for each MB.
-    "start": 3.5,
-    "wave": 2.0,
-    "round trip": 0.35,
-    "memory": 0.38,
-    "arranging": 1.25,
+    "start": 3.04,
+    "wave": 1.22,
+    "round trip": 0.427,
+    "memory": 0.322,
+    "arranging": 2.61,
 }
 
 

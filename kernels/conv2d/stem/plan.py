@@ -27,20 +27,20 @@ _MOST_PIECES, _MOST_COPIES = 32, 6
 
 _COST = {
     # An SM's cycles on a tile: for each channel and the pieces of a quarter, each copy and channel stored.
-    "tile": 100,
-    "product": 0.4,
-    "gather": 80,
-    "copy": 0.2,
-    "store channels": 2,
-    "store pairs": 4,
-    "store single": 8,
+    "tile": 18.2,
+    "product": 0.35,
+    "gather": 63.7,
+    "copy": 0.997,
+    "store channels": 1.57,
+    "store pairs": 8.71,
+    "store single": 37.6,
     # The share of those that a lone block waits for.
-    "waiting": 1.2,
+    "waiting": 0.784,
     # Microseconds. The last two are for each MB.
-    "start": 4.5,
-    "turn": 0.3,
-    "memory": 0.36,
-    "planar memory": 0.4,
+    "start": 3.51,
+    "turn": 0.193,
+    "memory": 0.269,
+    "planar memory": 0.317,
 }
 
 
