@@ -78,7 +78,7 @@ def _check(
     check_config_type(launch.FAMILY, config)
     if rows.dim() != 2 or slots.dim() != 2:
         raise ValueError(
-            f"rows must have shape (rows, H) and slots (T, topk), "
+            "rows must have shape (rows, H) and slots (T, topk), "
             f"got {tuple(rows.shape)} and {tuple(slots.shape)}"
         )
     (count, hidden), (tokens, topk) = rows.shape, slots.shape

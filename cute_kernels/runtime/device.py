@@ -25,6 +25,11 @@ def capability(arch: str) -> int:
     return int(arch.removeprefix("sm_").removesuffix("a"))
 
 
+def blocks_by_shared_memory(block_bytes: int, shared_bytes: int) -> int:
+    """How many fit on an SM whose blocks can have `shared_bytes`. Each takes 1 KiB more than it asks."""
+    return (shared_bytes + 1024) // (block_bytes + 1024)
+
+
 # The card that stands for an architecture when no GPU is at hand.
 TYPICAL_DEVICES = {
     device.arch: device

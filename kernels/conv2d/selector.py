@@ -14,7 +14,7 @@ from .fft import plan as fft
 from .gemm import plan as gemm
 from .stem import plan as stem
 
-# Plain cuDNN is never slower than torch, so anything else must be ahead by more than the estimates' error.
+# Plain cuDNN is what torch would run, and the estimates are rough, so anything else must be well ahead.
 _PLAIN_CUDNN = 0.85
 
 

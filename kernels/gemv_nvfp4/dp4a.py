@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int64, Uint32, cute, select_
+from cutlass import Float32, Int64, Uint32, cute
 
 from ..primitives import floats, memory, nvfp4, overlap
-from ..primitives.ptx import as_bits, as_float, asm, divide, example_geometry, minimum
+from ..primitives.ptx import as_bits, as_float, asm, divide, example_geometry, minimum, pick
 from ..primitives.reduce import scatter_sums
 from .config import TILE_BLOCKS, TILE_ROWS, WARP, KernelConfig
 from .geometry import OUT_BF16, OUT_F32, Geometry
@@ -137,7 +137,7 @@ class Gemv:
 
     def accumulate(self, sums: list[Float32], chunk: Chunk, index: Uint32, chunks: Uint32) -> list[Float32]:
         quarter = Uint32(floats.power_of_two(-2, "f16"))  # Both operands were doubled.
-        weight = Uint32(select_(index < chunks, quarter, Uint32(0)))
+        weight = pick(index < chunks, quarter, 0)
         vector = [quad for word in chunk.b for quad in nvfp4.e2m1_to_int8(word)]
         vector_scales = floats.multiply(nvfp4.e4m3_to_f16_pair(chunk.sfb, self.arch), weight, "f16")
         # A swizzled word has four scales of a row.
@@ -223,7 +223,7 @@ class Gemv:
                 memory.store(target, [as_bits(result)], 4)
             else:
                 as_bf16, as_f16 = floats.pack(result, result, "bf16"), floats.pack(result, result, "f16")
-                memory.store(target, [Uint32(select_(geometry.out_type == OUT_BF16, as_bf16, as_f16))], 2)
+                memory.store(target, [pick(geometry.out_type == OUT_BF16, as_bf16, as_f16)], 2)
 
     @cute.jit
     def launch(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ..primitives import floats, memory, nvfp4, overlap, warp
 from ..primitives.ptx import (
@@ -43,13 +43,6 @@ class Choice(NamedTuple):
     row: Int64  # 0 if it is dropped.
     scales: Int64
     weight: Float32
-
-
-def load_run(address: Int64, nbytes: int, where: Boolean) -> list[Uint32]:
-    size = min(nbytes, 16)
-    return [
-        w for i in range(0, nbytes, size) for w in memory.load(address + i, size, streaming=True, where=where)
-    ]
 
 
 class Combine:
@@ -108,9 +101,10 @@ class Combine:
                 if scales is not None:
                     at = scales + Int64(split_index(column, g.scale_group)[0]) * g.scale_column
                     scale = as_float(memory.load(at, 4, where=wanted)[0])
-                loaded.append(
-                    (lane, i, load_run(memory.advance(row, column, size), terms.width * size, wanted), scale)
+                words = memory.load(
+                    memory.advance(row, column, size), terms.width * size, streaming=True, where=wanted
                 )
+                loaded.append((lane, i, words, scale))
         keep_order()  # Keeps the loads together, ahead of their uses.
         weights = {lane: warp.from_lane(mine.weight, lane) for lane in lanes}
         for lane, i, words, scale in loaded:
@@ -125,7 +119,12 @@ class Combine:
         if terms.residual:
             size, row = ROW_ITEM_BYTES[terms.residual], at.residual + Int64(token) * g.residual_token
             runs = [
-                load_run(memory.advance(row, c, size), terms.width * size, c < Uint32(g.hidden))
+                memory.load(
+                    memory.advance(row, c, size),
+                    terms.width * size,
+                    streaming=True,
+                    where=c < Uint32(g.hidden),
+                )
                 for c in columns
             ]
             sums = [self._values(words, terms.residual) for words in runs]

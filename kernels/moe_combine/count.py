@@ -22,7 +22,7 @@ def build(arch: str, ranked: bool) -> tuple[Any, tuple[Any, ...]]:
         overlap.await_inputs(arch)
         overlap.release_next(arch)
         pairs = pairing.survey(ids, header if cutlass.const_expr(ranked) else None, g)
-        size = pairing.part_size(pairs, PARTS, g)
+        size = pairing.part_size(pairs, g)
         cute.arch.barrier()
         end = minimum((me.block + 1) * size, pairs.tokens * divisor_count(g.topk))
         pairing.count(pairs, me, me.block * size, [(table, end)], g)

@@ -89,7 +89,7 @@ class Dispatch:
     def count(self, me: Place, pairs: Pairs, parts: Int64, first_pair: Uint32, g: DispatchGeometry) -> None:
         totals, earlier = _tables(g)
         if cutlass.const_expr(self.counted):
-            size = pairing.part_size(pairs, PARTS, g)
+            size = pairing.part_size(pairs, g)
             part = first_pair // size
             for expert in cutlass.range(Int32(me.thread), Int32(g.experts), Int32(me.threads), unroll=1):
                 self._add_parts(parts, Uint32(expert), part, g)

@@ -8,7 +8,7 @@ from cutlass import Int32, Int64, Uint32, cute
 
 from ..primitives import memory, shared
 from ..primitives.ptx import divisor_count, pick, split_index
-from .geometry import DispatchGeometry
+from .geometry import PARTS, DispatchGeometry
 from .ranks import header as fields
 from .threads import Place, exists, load_indices
 
@@ -27,7 +27,7 @@ def survey(ids: Int64, header: Int64 | None, g: DispatchGeometry) -> Pairs:
     if header is None:
         return Pairs(Uint32(g.tokens), [], Int64(0), ids)
     healthy, half = (memory.load_long(header + field) for field in (fields.MEETINGS, fields.HALF))
-    counts = [word for i in (0, 16) for word in memory.load(header + fields.TOKENS + half + i, 16)]
+    counts = memory.load(header + fields.TOKENS + half, 4 * fields.MAX_RANKS)
     starts = [sum(counts[1:rank], counts[0]) for rank in range(1, fields.MAX_RANKS + 1)]
     return Pairs(pick(healthy >= 0, starts[-1], 0), starts[:-1], half, ids + half)
 
@@ -51,8 +51,8 @@ def experts_of(pairs: Pairs, indices: Sequence[Uint32], end: Uint32, g: Dispatch
     return load_indices(addresses, g.wide_ids, Uint32(g.experts))
 
 
-def part_size(pairs: Pairs, parts: int, g: DispatchGeometry) -> Uint32:
-    return pairs.tokens * divisor_count(g.topk) // parts + 1
+def part_size(pairs: Pairs, g: DispatchGeometry) -> Uint32:
+    return pairs.tokens * divisor_count(g.topk) // PARTS + 1
 
 
 @cute.jit

@@ -29,6 +29,12 @@ def load(
     A thread whose `where` is false reads nothing and gets zeros. These are not `.nc` loads, because the
     assembler may move those ahead of `griddepcontrol.wait`.
     """
+    if nbytes > 16:
+        parts = (
+            load(address + i, 16, streaming=streaming, widely=widely, where=where)
+            for i in range(0, nbytes, 16)
+        )
+        return [word for part in parts for word in part]
     words = max(nbytes // 4, 1)
     hint = ".L1::no_allocate" * streaming + ".L2::256B" * widely
     code = f"ld.global{hint}.{ACCESS_TYPES[nbytes]} {registers(0, words)}, [${words}];"

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from cutlass import Float32, Uint32, cute, select_
+from cutlass import Float32, Uint32, cute
+
+from .ptx import pick
 
 
 def scatter_sums(values: Sequence[Float32], lane: Uint32, lanes: int) -> Float32:
@@ -18,8 +20,8 @@ def scatter_sums(values: Sequence[Float32], lane: Uint32, lanes: int) -> Float32
         else:
             odd = (lane & distance) != 0
             pairs = list(zip(values[0::2], values[1::2], strict=True))
-            kept = [Float32(select_(odd, second, first)) for first, second in pairs]
-            given = [Float32(select_(odd, first, second)) for first, second in pairs]
+            kept = [pick(odd, second, first) for first, second in pairs]
+            given = [pick(odd, first, second) for first, second in pairs]
         values = [a + cute.arch.shuffle_sync_bfly(b, distance) for a, b in zip(kept, given, strict=True)]
         distance *= 2
     return values[0]

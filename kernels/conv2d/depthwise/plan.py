@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ....runtime.arguments import ITEM_BYTES
 from ....runtime.compiler import KernelSpec
-from ....runtime.device import Device
+from ....runtime.device import Device, blocks_by_shared_memory
 from ....runtime.family import ceil_div, divisor, round_up, soft_maximum
 from ....runtime.launch import Launcher
 from ..config import KernelConfig, Problem, check_choice, check_needs
@@ -221,7 +221,9 @@ def microseconds(config: KernelConfig, problem: Problem, device: Device) -> floa
     # With one bundle of channels, a block uses half of each sector that it touches.
     access = "half sectors" if shape.access == "channels" and shape.planes == shape.bundle else shape.access
     block = config.channels * (product + words * cost[access]) + cost["warp"] * config.warps
-    resident = max(min((device.shared_bytes + 1024) // (shape.shared_bytes + 1024), 28 // config.warps), 1)
+    resident = max(
+        min(blocks_by_shared_memory(shape.shared_bytes, device.shared_bytes), 28 // config.warps), 1
+    )
     blocks = ceil_div(_blocks(problem, config)[0], device.sm_count)  # On the busiest SM.
     alone = (
         cost["wave"]

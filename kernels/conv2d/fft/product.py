@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from ...primitives import memory, mma, overlap, shared
-from ...primitives.ptx import as_bits, example_geometry, keep_order, minimum, read_again, split_index
+from ...primitives.ptx import as_bits, example_geometry, keep_order, minimum, pick, read_again, split_index
 from ..config import WARP
 from .plan import COMPLEX_BYTES, THREADS, WARP_OUTPUTS, WARP_TILES, ProductGeometry
 
@@ -103,7 +103,7 @@ class Product:
         for operand, first, count in ((w, 0, self.outputs), (x, self.outputs, self.tiles)):
             source = memory.advance(operand.start + Int64(column), row, row_bytes)
             # Rows that don't exist are left alone, since their sums are never stored.
-            left = Int32(select_(index * LINE < row_bytes, Int32(operand.rows - row), Int32(0)))
+            left = pick(index * LINE < row_bytes, Int32(operand.rows - row), 0)
             for i in range(0, count, THREADS // 8):
                 shared.copy_async(target + (first + i) * LINE, source, 16, column < row_bytes, i < left)
                 source = memory.advance(source, row_bytes, THREADS // 8)

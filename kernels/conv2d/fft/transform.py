@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint32, cute, select_
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ....runtime.arguments import ITEM_BYTES
 from ...primitives import floats, memory, overlap, shared
 from ...primitives.activation import activate
-from ...primitives.ptx import as_bits, as_float, example_geometry, minimum, split_index
+from ...primitives.ptx import as_bits, as_float, example_geometry, minimum, pick, split_index
 from . import butterflies
 from .butterflies import CYCLIC, FOLDED, Complex
 from .plan import COMPLEX_BYTES, THREADS, TransformGeometry, block_planes
@@ -48,8 +48,8 @@ class Transform:
         """A thread's channel and column, and where that column starts in the image and in shared memory."""
         # Neighbouring threads take neighbours in memory.
         interleaved = geometry.channel_stride < geometry.column_stride
-        plane = Uint32(select_(interleaved, index % self.planes, index // self.size))
-        column = Uint32(select_(interleaved, index // self.planes, index % self.size))
+        plane = pick(interleaved, index % self.planes, index // self.size)
+        column = pick(interleaved, index // self.planes, index % self.size)
         address = tile.image + Int64(tile.channel + plane) * geometry.channel_stride
         address += Int64(tile.top) * geometry.row_stride
         address += Int64(tile.left + Int32(column)) * geometry.column_stride
@@ -59,7 +59,7 @@ class Transform:
     def read_column(self, index: Uint32, tile: Tile, geometry: TransformGeometry, scale: Float32) -> None:
         channel, column, address, at = self._column(index, tile, geometry)
         exists = (channel < Uint32(geometry.channels)) & (Uint32(tile.left) + column < Uint32(geometry.width))
-        top = Uint32(select_(exists, Uint32(tile.top), Uint32(geometry.height)))
+        top = pick(exists, Uint32(tile.top), geometry.height)
         words = []
         for row in range(self.size):
             words += memory.load(address, self.item_bytes, where=top + row < Uint32(geometry.height))
@@ -94,7 +94,7 @@ class Transform:
         )[0]
         exists &= column < minimum(Uint32(geometry.step_w), Uint32(geometry.width) - Uint32(tile.left))
         rows = minimum(Uint32(geometry.step_h), Uint32(geometry.height) - Uint32(tile.top))
-        rows = Uint32(select_(exists, rows, Uint32(0)))
+        rows = pick(exists, rows, 0)
         values = [
             _complex(shared.load(at + row * self.planes * self.pitch, COMPLEX_BYTES))
             for row in range(self.size // 2)

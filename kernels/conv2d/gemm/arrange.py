@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64, Uint32, cute, select_
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from ....runtime.arguments import ITEM_BYTES
 from ...primitives import memory, mma, overlap
-from ...primitives.ptx import example_geometry, split_index
+from ...primitives.ptx import example_geometry, pick, split_index
 from .arrangement import ARRANGE_THREADS, ENTRY_BYTES, LINE, NO_TAP, ArrangeGeometry, Layout
 
 
@@ -61,8 +61,8 @@ def build(arch: str, layout: Layout) -> tuple[Any, tuple[Any, ...]]:
             tap = row << 16 | column
             # Each half's top bit says that the word's half is only padding.
             for half, each in enumerate(terms if layout.piece_bytes == 4 else []):
-                tap |= Uint32(select_(each.exists, Uint32(0), Uint32(0x8000 << 16 * half)))
-            tap = Uint32(select_(term.in_a_run, tap, Uint32(NO_TAP * 0x10001)))
+                tap |= pick(each.exists, Uint32(0), 0x8000 << 16 * half)
+            tap = pick(term.in_a_run, tap, NO_TAP * 0x10001)
             entry = memory.advance(table, (element + i) // per_piece, ENTRY_BYTES)
             words = Uint32(offset >> layout.piece_bytes.bit_length() - 1), tap
             memory.store(entry, words, ENTRY_BYTES, where=wanted & ((element + i) % per_piece == 0))

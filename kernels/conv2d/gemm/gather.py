@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint32, select_
+from cutlass import Boolean, Int32, Int64, Uint32
 
 from ...primitives import memory
-from ...primitives.ptx import divisor_count, permute_bytes, split_index
+from ...primitives.ptx import divisor_count, permute_bytes, pick, split_index
 from .arrangement import NO_TAP
 from .plan import Geometry
 
@@ -47,7 +47,7 @@ def locate(index: Uint32, x: Int64, geometry: Geometry) -> Pixel:
     return Pixel(
         start - geometry.lead_bytes,
         low,
-        Uint32(select_(index < Uint32(geometry.pixels), high, Uint32(0x7FFF7FFF))),
+        pick(index < Uint32(geometry.pixels), high, 0x7FFF7FFF),
     )
 
 

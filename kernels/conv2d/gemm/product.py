@@ -93,7 +93,7 @@ class Product:
     def start(self, thread: Uint32, pixels: list[Pixel], table: Int64) -> list[Any]:
         layout = self.layout
         table += Int64(thread % 4 * (layout.table_bytes // 4))
-        entries = [word for i in range(0, layout.table_bytes // 4, 16) for word in memory.load(table + i, 16)]
+        entries = memory.load(table, layout.table_bytes // 4)
         upper, lower = gather.fetch(pixels, entries, layout.piece_bytes)
         return [
             *[Float32(0.0)] * (layout.channels // 2),

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint32, cute, select_
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ....runtime.family import ceil_div
 from ...primitives import memory, overlap, shared
-from ...primitives.ptx import example_geometry, permute_bytes, split_index
+from ...primitives.ptx import example_geometry, permute_bytes, pick, split_index
 from ..config import WARP
 from ..gemm.arrangement import NO_TAP
 from ..gemm.gather import real_halves
@@ -40,16 +40,13 @@ class Block:
         table += Int64(thread % 4 * 4 * quarter_bytes)
         for quarter in range(self.patch.quarters):
             at = table + quarter // 4 * self.layout.table_bytes + quarter % 4 * quarter_bytes
-            entries = [entry for i in range(0, quarter_bytes, 16) for entry in memory.load(at + i, 16)]
+            entries = memory.load(at, quarter_bytes)
             offsets, taps = [offset * size for offset in entries[0::2]], entries[1::2]
             masks = [real_halves(tap) if size == 4 else Uint32(0xFFFF) for tap in taps]
             last = quarter == self.patch.quarters - 1
             if last:  # It may reach past the last run.
                 offsets, masks = (
-                    [
-                        Uint32(select_(tap != NO_TAP * 0x10001, value, Uint32(0)))
-                        for tap, value in zip(taps, values, strict=True)
-                    ]
+                    [pick(tap != NO_TAP * 0x10001, value, 0) for tap, value in zip(taps, values, strict=True)]
                     for values in (offsets, masks)
                 )
             for i in range(0, len(taps), 4 // size):

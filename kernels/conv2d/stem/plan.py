@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....runtime.compiler import KernelSpec
-from ....runtime.device import Device, cuda_device
+from ....runtime.device import Device, blocks_by_shared_memory, cuda_device
 from ....runtime.family import ceil_div, divisor, round_up, soft_maximum
 from ....runtime.launch import Launcher
 from ..config import WARP, KernelConfig, Problem, check_choice, check_needs
@@ -132,7 +132,7 @@ class _Work:
     def workers(self, device: Device, wgmma: bool) -> int:
         """Blocks for each tile of channels: as many as the GPU holds, less those that would save no turn."""
         layout = self.arrangement.layout
-        by_memory = (device.shared_bytes + 1024) // (self.patch.shared_bytes(layout) + 1024)
+        by_memory = blocks_by_shared_memory(self.patch.shared_bytes(layout), device.shared_bytes)
         room = (
             min(by_memory, self.patch.blocks_by_registers(layout, wgmma and device.arch == "sm_90a"))
             * device.sm_count

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Float32, Uint32, cute
 
 from ...primitives import floats, memory, overlap
-from ...primitives.ptx import as_bits, as_float, asm_many
+from ...primitives.ptx import as_bits, as_float, asm_many, pick
 from ..config import WARP
 from .geometry import NVFP4_MAX, THREADS, Geometry
 from .walk import Addresses, launcher, thread_units
@@ -36,7 +36,7 @@ def build(arch: str, dtype: str, final: bool) -> tuple[Any, tuple[Any, ...]]:
         result = as_float(_warp_largest(Uint32(by_warp[thread % warps])))
         if cutlass.const_expr(final):
             result = floats.divide(result, Float32(NVFP4_MAX))
-            result = Float32(cutlass.select_(result == 0, Float32(1), result))
+            result = pick(result == 0, Float32(1), result)
         if thread == 0:
             memory.store(memory.advance(at.global_scale, block, 4), [as_bits(result)], 4)
 

@@ -5,10 +5,10 @@ import math
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Uint32, cute, select_
+from cutlass import Float32, Uint32, cute
 
 from ...primitives import floats, memory, overlap
-from ...primitives.ptx import as_bits, as_float, asm, minimum
+from ...primitives.ptx import as_bits, as_float, asm, minimum, pick
 from .geometry import Geometry
 from .walk import Addresses, Unit, launcher, thread_units
 
@@ -28,9 +28,7 @@ def _round_to_e4m3(value: Float32) -> tuple[Uint32, Float32]:
     # This moves e4m3's range to the bottom of fp32's, where their subnormals coincide.
     lowered = as_bits(rounded * Float32(2.0**-120))
     nan = (bits & _MAGNITUDE) > 0x7F800000
-    return Uint32(select_(nan, Uint32(0x7F), (lowered >> 20) | (bits >> 31 << 7))), Float32(
-        select_(nan, value, rounded)
-    )
+    return pick(nan, Uint32(0x7F), (lowered >> 20) | (bits >> 31 << 7)), pick(nan, value, rounded)
 
 
 def _pack_e2m1(values: list[Float32]) -> Uint32:

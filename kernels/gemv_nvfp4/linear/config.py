@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from ....runtime.device import Device, capability
+from ....runtime.device import Device, blocks_by_shared_memory, capability
 from ....runtime.family import ceil_div, check_field_types, power_of_two_at_least
 from ..config import BLOCK, WARP
 
@@ -106,8 +106,8 @@ class KernelConfig:
         return min(warps, 48) * WARP // self.threads if registers < 256 else 0
 
     def resident_blocks(self, shared_bytes: int) -> int:
-        """How many fit on an SM whose blocks can have `shared_bytes`. Each takes 1 KiB more than it asks."""
-        return min((shared_bytes + 1024) // (self.shared_bytes + 1024), self._blocks_by_registers)
+        """How many fit on an SM whose blocks can have `shared_bytes`."""
+        return min(blocks_by_shared_memory(self.shared_bytes, shared_bytes), self._blocks_by_registers)
 
     @property
     def scale_pitch(self) -> int:

@@ -40,8 +40,8 @@ _COST = {
     "dense GFLOP": 1.24,
 }
 
-# For each count of tokens, configs that between them come near the best on every swept layer, and each
-# one's time over its estimate. A key is the tile, then stages, split_k and wgmma.
+# For each count of tokens, the configs that the heuristic chooses among, and a correction to each one's
+# estimate. A key is the tile, then stages, split_k and wgmma.
 SHORTLISTS: dict[int, dict[tuple[tuple[int, int, int, int, int], int, int, bool], float]] = {
     1: {
         ((16, 1, 4, 1, 1024), 6, 1, False): 1.04,

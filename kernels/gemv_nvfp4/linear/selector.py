@@ -65,7 +65,7 @@ def _usual_configs(tokens: int, device: Device) -> dict[KernelConfig, float]:
         return {config: 1.0 for config in small if config.stages <= 4 and config.split_k <= 2}
     return {
         _fitting(KernelConfig(tokens, *tile, stages, split, wgmma=wgmma), device): factor
-        for (tile, stages, split, wgmma), factor in SHORTLISTS[{4: 1, 8: 1}.get(tokens, tokens)].items()
+        for (tile, stages, split, wgmma), factor in SHORTLISTS[1 if tokens <= 8 else tokens].items()
     }
 
 

@@ -8,10 +8,10 @@ keeps 32 consecutive weights of a row, and it is the activations that are put in
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute, select_
+from cutlass import Float32, Int32, Uint32, cute
 
 from ...primitives import mbarrier, mma, nvfp4, overlap, shared
-from ...primitives.ptx import as_bits
+from ...primitives.ptx import as_bits, pick
 from ..config import BLOCK, WARP
 from .config import STEP_K, KernelConfig
 from .staging import Sources, Stage
@@ -46,7 +46,7 @@ class TileProduct:
 
     def _next(self, cursor: Cursor) -> Cursor:
         wraps = cursor.slot == self.config.stages - 1
-        return Cursor(Uint32(select_(wraps, Uint32(0), cursor.slot + 1)), cursor.lap ^ Uint32(wraps))
+        return Cursor(pick(wraps, Uint32(0), cursor.slot + 1), cursor.lap ^ Uint32(wraps))
 
     @cute.jit
     def init(self, thread: Uint32, ring: Uint32) -> None:

@@ -21,7 +21,6 @@ from ...primitives.ptx import (
     split_index,
 )
 from .. import threads
-from ..combine import load_run
 from ..config import FP8_LARGEST, FP8_SMALLEST_RANGE, FP8_WIDTH, ROW_ITEM_BYTES, WARP
 from ..geometry import PIECE_ACCESSES, DispatchGeometry
 from ..pieces import Addresses, Copier, Targets, token_at
@@ -44,7 +43,10 @@ class Offer:
     ) -> None:
         size, hidden = ROW_ITEM_BYTES[self.dtype], Uint32(g.row_bytes) // ROW_ITEM_BYTES[self.dtype]
         columns = [((piece * PIECE_ACCESSES + i) * WARP + lane) * FP8_WIDTH for i in range(PIECE_ACCESSES)]
-        runs = [load_run(memory.advance(source, c, size), FP8_WIDTH * size, c < hidden) for c in columns]
+        runs = [
+            memory.load(memory.advance(source, c, size), FP8_WIDTH * size, streaming=True, where=c < hidden)
+            for c in columns
+        ]
         for column, words in zip(columns, runs, strict=True):
             # Magnitudes are ordered as their bits are, with NaN last.
             largest = Int32(as_bits(floats.largest_magnitude(words, self.dtype)) & 0x7FFFFFFF)
