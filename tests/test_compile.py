@@ -106,7 +106,7 @@ def test_kernels_compile_without_spills(kernels, arch, share):
         chosen = selectable(arch)
         # The stride is odd, so that it meets every dtype and layout.
         offers = OFFERS + [FP8_OFFER] * (arch != "sm_80")
-        kernels[arch] = [*floor.KERNELS, *convert.KERNELS, *offers, *chosen[:: 1 if arch == "sm_90a" else 23]]
+        kernels[arch] = [*floor.KERNELS, *convert.KERNELS, *offers, *chosen[:: 1 if arch == "sm_90a" else 13]]
     for spec in kernels[arch][share :: SHARES[arch]]:
         assert compile_object(spec, arch, forbid_spills=True).startswith(b"\x7fELF"), spec
 

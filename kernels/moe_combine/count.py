@@ -25,7 +25,7 @@ def build(arch: str, ranked: bool) -> tuple[Any, tuple[Any, ...]]:
         size = pairing.part_size(pairs, g)
         cute.arch.barrier()
         end = minimum((me.block + 1) * size, pairs.tokens * divisor_count(g.topk))
-        pairing.count(pairs, me, me.block * size, [(table, end)], g)
+        pairing.count(pairs, me, me.block * size, [(table, end)], g, pairing.loads_in_flight(arch, ranked))
         cute.arch.barrier()
         for expert in cutlass.range(Int32(me.thread), Int32(experts), Int32(me.threads), unroll=1):
             target = memory.advance(parts, me.block * experts + Uint32(expert), 4)

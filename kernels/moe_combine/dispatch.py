@@ -66,6 +66,7 @@ def _share(me: Place, tokens: Uint32, g: DispatchGeometry) -> tuple[Uint32, Uint
 class Dispatch:
     def __init__(self, arch: str, units: tuple[int, ...], counted: bool, ranked: bool) -> None:
         self.arch, self.copier, self.counted, self.ranked = arch, Copier(units), counted, ranked
+        self.loads = pairing.loads_in_flight(arch, ranked)
 
     def prefetch(self, me: Place, at: Tensors, g: DispatchGeometry) -> None:
         """The warp's first piece, so that it comes while the block sorts, and the first of the ids."""
@@ -94,10 +95,10 @@ class Dispatch:
             for expert in cutlass.range(Int32(me.thread), Int32(g.experts), Int32(me.threads), unroll=1):
                 self._add_parts(parts, Uint32(expert), part, g)
             cute.arch.barrier()
-            pairing.count(pairs, me, part * size, [(earlier, first_pair)], g)
+            pairing.count(pairs, me, part * size, [(earlier, first_pair)], g, self.loads)
         else:
             everything = pairs.tokens * divisor_count(g.topk)
-            pairing.count(pairs, me, Uint32(0), [(earlier, first_pair), (totals, everything)], g)
+            pairing.count(pairs, me, Uint32(0), [(earlier, first_pair), (totals, everything)], g, self.loads)
         cute.arch.barrier()
 
     @cute.jit

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
+from ...runtime.device import capability
 from ..primitives import memory, shared
 from ..primitives.ptx import divisor_count, pick, split_index
 from .geometry import PARTS, DispatchGeometry
 from .ranks import header as fields
 from .threads import Place, exists, load_indices
-
-_LOADS = 8
 
 
 class Pairs(NamedTuple):
@@ -61,10 +60,20 @@ def clear(me: Place, table: Uint32, words: Uint32) -> None:
         shared.store(table + 4 * Uint32(i), [Uint32(0)])
 
 
+def loads_in_flight(arch: str, ranked: bool) -> int:
+    """Of ids, by each thread. On sm_120, finding the ranks of eight takes more registers than there are."""
+    return 4 if ranked and capability(arch) >= 120 else 8
+
+
 def _count_some(
-    pairs: Pairs, me: Place, first: Uint32, tallies: list[tuple[Uint32, Uint32]], g: DispatchGeometry
+    pairs: Pairs,
+    me: Place,
+    first: Uint32,
+    tallies: list[tuple[Uint32, Uint32]],
+    g: DispatchGeometry,
+    loads: int,
 ) -> None:
-    indices = [first + i * me.threads for i in range(_LOADS)]
+    indices = [first + i * me.threads for i in range(loads)]
     for index, expert in zip(indices, experts_of(pairs, indices, tallies[-1][1], g), strict=True):
         for table, end in tallies:
             shared.increment(table + 4 * expert, exists(expert) & (index < end))
@@ -72,10 +81,15 @@ def _count_some(
 
 @cute.jit
 def count(
-    pairs: Pairs, me: Place, begin: Uint32, tallies: list[tuple[Uint32, Uint32]], g: DispatchGeometry
+    pairs: Pairs,
+    me: Place,
+    begin: Uint32,
+    tallies: list[tuple[Uint32, Uint32]],
+    g: DispatchGeometry,
+    loads: cutlass.Constexpr[int],
 ) -> None:
     """Adds the pairs from `begin` to each (table in shared memory, end). The last has the greatest end."""
     for first in cutlass.range(
-        Int32(begin + me.thread), Int32(tallies[-1][1]), Int32(_LOADS * me.threads), unroll=1
+        Int32(begin + me.thread), Int32(tallies[-1][1]), Int32(loads * me.threads), unroll=1
     ):
-        _count_some(pairs, me, Uint32(first), tallies, g)
+        _count_some(pairs, me, Uint32(first), tallies, g, loads)
