@@ -60,11 +60,15 @@ class KernelConfig:
     warps: int = 8
     # dispatch: count the experts' tokens in a launch of its own, rather than in every block.
     count_first: bool = False
+    # dispatch on one GPU: only sort, and copy in a further launch whose blocks have so many warps.
+    scatter_warps: int = 0
 
     def __post_init__(self) -> None:
         check_field_types(self)
         if self.blocks < 0 or self.warps < 1:
             raise ValueError(f"blocks must not be negative, and warps must be positive, got {self}")
+        if not 0 <= self.scatter_warps <= DISPATCH_WARPS:
+            raise ValueError(f"scatter_warps must be from 0 to {DISPATCH_WARPS}, got {self.scatter_warps}")
 
 
 def bucket(problem: Problem) -> Problem:
@@ -76,6 +80,8 @@ def resident_blocks(most_warps: int, warps: int, device: Device) -> int:
 
 
 def check(most_warps: int, config: KernelConfig, problem: Problem, device: Device) -> None:
+    if config.scatter_warps and problem.world > 1:
+        raise ValueError(f"scatter_warps must be 0 between ranks, got {config.scatter_warps}")
     if config.warps > most_warps:
         raise ValueError(f"warps must be at most {most_warps}, got {config.warps}")
     if config.blocks > (most := resident_blocks(most_warps, config.warps, device)):

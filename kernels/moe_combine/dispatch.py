@@ -2,6 +2,7 @@
 
 A block has a range of the tokens' pieces. It counts each expert's pairs, in all and before its range, which
 gives the rows of its own. Then it reads each piece once, and writes it to each of the token's rows.
+A dispatch that leaves the copy to `scatter` shares out whole tokens, and only writes their slots.
 """
 
 from typing import Any, NamedTuple
@@ -56,21 +57,21 @@ def _word(address: Uint32) -> Uint32:
     return shared.load(address, 4)[0]
 
 
-def _share(me: Place, tokens: Uint32, g: DispatchGeometry) -> tuple[Uint32, Uint32]:
-    """The block's range of pieces."""
-    size, rest = split_index(tokens * divisor_count(g.pieces), g.blocks)
+def _share(me: Place, items: Uint32, g: DispatchGeometry) -> tuple[Uint32, Uint32]:
+    """The block's range."""
+    size, rest = split_index(items, g.blocks)
     begin = me.block * size + minimum(me.block, rest)
     return begin, begin + size + Uint32(me.block < rest)
 
 
 class Dispatch:
-    def __init__(self, arch: str, units: tuple[int, ...], counted: bool, ranked: bool) -> None:
+    def __init__(self, arch: str, units: tuple[int, ...], counted: bool, ranked: bool, copies: bool) -> None:
         self.arch, self.copier, self.counted, self.ranked = arch, Copier(units), counted, ranked
-        self.loads = pairing.loads_in_flight(arch, ranked)
+        self.copies, self.loads = copies, pairing.loads_in_flight(arch, ranked)
 
     def prefetch(self, me: Place, at: Tensors, g: DispatchGeometry) -> None:
         """The warp's first piece, so that it comes while the block sorts, and the first of the ids."""
-        begin, end = _share(me, Uint32(g.tokens), g)
+        begin, end = _share(me, Uint32(g.tokens) * divisor_count(g.pieces), g)
         token, piece = split_index(begin + me.warp, g.pieces)
         column = piece * (PIECE_ACCESSES * WARP * self.copier.units[0]) + 64 * me.lane
         wanted = (begin + me.warp < end) & (column < Uint32(g.row_bytes))
@@ -169,6 +170,12 @@ class Dispatch:
         )
 
     @cute.jit
+    def write_slots(self, me: Place, slots: Int64, first: Uint32, count: Uint32) -> None:
+        for i in cutlass.range(Int32(me.thread), Int32(count), Int32(me.threads), unroll=1):
+            row = _word(shared.dynamic_base() + 4 * Uint32(i))
+            memory.store(memory.advance(slots, first + Uint32(i), 4), [row], 4)
+
+    @cute.jit
     def zero_gaps(self, me: Place, at: Tensors, g: DispatchGeometry) -> None:
         rows, items = Addresses(at.rows, at.row_scales), Uint32(g.experts) * divisor_count(g.pieces)
         # Few experts may have a gap, so an expert's pieces go to different blocks.
@@ -191,8 +198,11 @@ class Dispatch:
             cute.arch.barrier()
         overlap.await_inputs(self.arch)
         pairs = pairing.survey(at.ids, at.header if cutlass.const_expr(self.ranked) else None, g)
-        begin, end = _share(me, pairs.tokens, g)
-        first_token, stop_token = split_index(begin, g.pieces)[0], split_index(end + pieces - 1, g.pieces)[0]
+        if cutlass.const_expr(self.copies):
+            begin, end = _share(me, pairs.tokens * pieces, g)
+            first_token, stop_token = (split_index(item, g.pieces)[0] for item in (begin, end + pieces - 1))
+        else:
+            first_token, stop_token = _share(me, pairs.tokens, g)
         self.count(me, pairs, at.parts, first_token * topk, g)
         self.find_offsets(me, at, g)
         overlap.release_next(self.arch)
@@ -201,9 +211,13 @@ class Dispatch:
             token = Uint32(index)
             stop = minimum(token + batch_tokens, stop_token)
             self.find_rows(me, pairs, token * topk, (stop - token) * topk, g)
-            first = cutlass.max(Int32(begin), Int32(token * pieces)) + Int32(me.warp)
-            for item in cutlass.range(first, Int32(minimum(end, stop * pieces)), Int32(me.warps), unroll=1):
-                self.copy_piece(me, pairs, at, Uint32(item), token, g)
+            if cutlass.const_expr(self.copies):
+                first = cutlass.max(Int32(begin), Int32(token * pieces)) + Int32(me.warp)
+                last = Int32(minimum(end, stop * pieces))
+                for item in cutlass.range(first, last, Int32(me.warps), unroll=1):
+                    self.copy_piece(me, pairs, at, Uint32(item), token, g)
+            else:
+                self.write_slots(me, at.slots, token * topk, (stop - token) * topk)
             cute.arch.barrier()
         if divisor_count(g.align) > 1:
             self.zero_gaps(me, at, g)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...runtime.compiler import KernelSpec
 from ...runtime.device import cuda_device
-from ...runtime.family import KernelFamily
+from ...runtime.family import KernelFamily, ceil_div
 from ...runtime.launch import Launcher, addresses
 from ...runtime.selection import select
 from . import selector
@@ -19,14 +19,19 @@ from .geometry import PARTS
 from .rows import RowInput, Rows, byte_strides, check_count, copy_geometry
 
 
-def _kernels(units: tuple[int, ...], count_first: bool, ranked: bool) -> list[KernelSpec]:
-    dispatch = KernelSpec("moe_combine.dispatch", (units, count_first, ranked))
-    return [dispatch, *[KernelSpec("moe_combine.count", (ranked,))] * count_first]
+def _kernels(units: tuple[int, ...], config: KernelConfig, ranked: bool) -> list[KernelSpec | None]:
+    """The count, the dispatch and the scatter."""
+    copies = ranked or not config.scatter_warps
+    return [
+        KernelSpec("moe_combine.count", (ranked,)) if config.count_first else None,
+        KernelSpec("moe_combine.dispatch", (units, config.count_first, ranked, copies)),
+        None if copies else KernelSpec("moe_combine.scatter", (units,)),
+    ]
 
 
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
     """For dense rows without scales."""
-    return _kernels((Rows.dense(problem.row_bytes).unit,), config.count_first, problem.world > 1)
+    return list(filter(None, _kernels((Rows.dense(problem.row_bytes).unit,), config, problem.world > 1)))
 
 
 FAMILY = KernelFamily(
@@ -71,16 +76,23 @@ class Sorter:
         device: torch.device,
         header: int = 0,
     ) -> None:
-        geometry = copy_geometry(problem, config, parts, ids)
-        specs = _kernels(tuple(part.unit for part in parts), config.count_first, header != 0)
-        self._dispatch, *self._count = (Launcher(spec, device, geometry) for spec in specs)
-        self._header = header
+        count, dispatch, scatter = _kernels(tuple(part.unit for part in parts), config, header != 0)
+        assert dispatch is not None
+        geometry, self._header = copy_geometry(problem, config, parts, ids), header
+        self._count = count and Launcher(count, device, geometry)
+        self._dispatch, self._scatter = Launcher(dispatch, device, geometry), None
+        if scatter:
+            items = problem.tokens * sum(part.pieces for part in parts)
+            grid = KernelConfig(max(ceil_div(items, config.scatter_warps), 1), config.scatter_warps)
+            self._scatter = Launcher(scatter, device, copy_geometry(problem, grid, parts, ids))
 
     def __call__(self, *tensors: int) -> None:
         """The addresses of `dispatch.Tensors`, up to `parts`, which only `count_first` needs."""
-        for count in self._count:
-            count(tensors[3], tensors[8], self._header)
+        if self._count:
+            self._count(tensors[3], tensors[8], self._header)
         self._dispatch(*tensors, self._header)
+        if self._scatter:
+            self._scatter(*tensors[:3], *tensors[4:6])
 
 
 def new_parts(experts: int, device: torch.device) -> Tensor:

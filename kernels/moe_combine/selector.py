@@ -1,9 +1,14 @@
 """The heuristics of dispatch and combine, and the configs that the tuner tries."""
 
+import dataclasses
+
 from ...runtime.device import Device
 from ...runtime.family import ceil_div
 from .config import COMBINE_WARPS, DISPATCH_WARPS, WARP, KernelConfig, Problem, resident_blocks
 from .geometry import PIECE_ACCESSES
+
+# From this many bytes of rows on, a launch that only copies repays its start.
+_SCATTERED_BYTES = 60e6
 
 
 def _dispatch_blocks(problem: Problem, most: int) -> int:
@@ -16,7 +21,8 @@ def _dispatch_blocks(problem: Problem, most: int) -> int:
 def dispatch_heuristic(problem: Problem, device: Device) -> KernelConfig:
     pairs = problem.tokens * problem.topk * problem.world
     warps = 8 if pairs <= 1024 and problem.world == 1 else 16
-    return KernelConfig(_dispatch_blocks(problem, device.sm_count), warps, count_first=pairs > 16384)
+    scatters = problem.world == 1 and pairs * problem.row_bytes > _SCATTERED_BYTES
+    return KernelConfig(_dispatch_blocks(problem, device.sm_count), warps, pairs > 16384, 4 * scatters)
 
 
 def dispatch_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
@@ -28,6 +34,9 @@ def dispatch_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
         for count_first in (False, True)
         if (pairs >= 4096 if count_first else pairs <= 2048 * warps)
     ]
+    if problem.world == 1 and pairs * problem.row_bytes > _SCATTERED_BYTES / 8:
+        sorts = [config for config in found if config.warps >= 16 and config.blocks <= device.sm_count]
+        found += [dataclasses.replace(config, scatter_warps=warps) for config in sorts for warps in (2, 8)]
     return list(dict.fromkeys([dispatch_heuristic(problem, device), *found]))
 
 

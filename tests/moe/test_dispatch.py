@@ -9,6 +9,7 @@ from ..layouts import embedded, views
 from .data import FLOATS, FP8S, Config, assert_dispatched, random_bits, random_ids
 
 CONFIGS = [None, Config(1, 1), Config(3, 5), Config(70, 32), Config(9, 4, count_first=True)]
+CONFIGS += [Config(5, 2, scatter_warps=3), Config(0, 16, True, 8)]
 
 
 def check(x, ids, experts, scales=None, align=1, config=None):
@@ -58,7 +59,7 @@ def test_odd_routings(device, ids):
     check(torch.randn(2, 8, device=device), torch.tensor(ids, device=device), 4, align=2)
 
 
-@pytest.mark.parametrize("config", [None, Config(2, 16)], ids=str)
+@pytest.mark.parametrize("config", [None, Config(2, 16), Config(3, 8, scatter_warps=4)], ids=str)
 @pytest.mark.parametrize(("topk", "experts"), [(1, 1), (2, 4096)])
 def test_many_tokens(device, topk, experts, config):
     x = torch.randn(70000, 4, device=device)
@@ -78,9 +79,11 @@ def test_any_view(device, layouts):
     check(x, ids, 5, scales)
 
 
+@pytest.mark.parametrize("config", [None, Config(scatter_warps=2)], ids=str)
 @pytest.mark.parametrize(("tokens", "hidden", "topk"), [(0, 8, 2), (3, 0, 2), (3, 8, 0)])
-def test_empty_tensors(device, tokens, hidden, topk):
-    check(torch.randn(tokens, hidden, device=device), random_ids(tokens, topk, 4, device), 4, align=4)
+def test_empty_tensors(device, tokens, hidden, topk, config):
+    x = torch.randn(tokens, hidden, device=device)
+    check(x, random_ids(tokens, topk, 4, device), 4, align=4, config=config)
 
 
 def test_the_rows_feed_a_grouped_gemm(device):

@@ -180,7 +180,7 @@ def test_registration(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [None, Config(count_first=True)], ids=str)
+@pytest.mark.parametrize("config", [None, Config(count_first=True), Config(scatter_warps=4)], ids=str)
 def test_graphs_and_streams(config):
     call, sets = (
         functools.partial(layer, config=config),
