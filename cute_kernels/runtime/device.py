@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+WARP = 32
+
 
 @dataclass(frozen=True)
 class Device:

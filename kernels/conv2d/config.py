@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from ...runtime.arguments import ITEM_BYTES
 from ...runtime.family import check_field_types, power_of_two_at_least
 
-WARP = 32
-
 
 def output_size(size: int, kernel: int, stride: int, padding: int, dilation: int) -> int:
     """`padding` is that of both sides together."""

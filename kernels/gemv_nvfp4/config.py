@@ -3,11 +3,10 @@
 import dataclasses
 from dataclasses import dataclass
 
-from ...runtime.device import Device
+from ...runtime.device import WARP, Device
 from ...runtime.family import check_field_types, power_of_two_at_least
 
 BLOCK = 16  # Elements that share a scale.
-WARP = 32
 # Swizzled scales come in tiles of 128 rows by 4 blocks.
 TILE_ROWS, TILE_BLOCKS = 128, 4
 

@@ -11,10 +11,11 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int64, Uint32, cute
 
+from ...runtime.device import WARP
 from ..primitives import floats, memory, nvfp4, overlap
 from ..primitives.ptx import as_bits, as_float, asm, divide, example_geometry, minimum, pick
 from ..primitives.reduce import scatter_sums
-from .config import TILE_BLOCKS, TILE_ROWS, WARP, KernelConfig
+from .config import TILE_BLOCKS, TILE_ROWS, KernelConfig
 from .geometry import OUT_BF16, OUT_F32, Geometry
 
 # The fp32 number 1.5 * 2**23. Adding a small integer to its bits adds the same to its value.

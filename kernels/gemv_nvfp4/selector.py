@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 
-from ...runtime.device import Device, capability
+from ...runtime.device import WARP, Device, capability
 from ...runtime.family import ceil_div, power_of_two_at_least
-from .config import WARP, KernelConfig, Problem
+from .config import KernelConfig, Problem
 
 # A matrix up to this size is fetched whole during the kernel before. Of a larger one, more than a little
 # is a loss: while the first blocks work on that part, nothing keeps the memory busy.

@@ -6,7 +6,8 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from ..primitives import floats, memory, nvfp4, overlap, warp
+from ...runtime.device import WARP
+from ..primitives import floats, memory, nvfp4, overlap, threads, warp
 from ..primitives.ptx import (
     as_float,
     divisor_count,
@@ -16,12 +17,11 @@ from ..primitives.ptx import (
     pick,
     split_index,
 )
-from . import threads
-from .config import COMBINE_WARPS, ROW_ITEM_BYTES, WARP
+from ..primitives.threads import NONE, Place, exists, load_indices
+from .config import COMBINE_WARPS, ROW_ITEM_BYTES
 from .geometry import CombineGeometry, Sum
 from .ranks import header as fields
 from .ranks.meeting import meet_when_last
-from .threads import NONE, Place, exists, load_indices
 
 # The most rows whose loads are under way together.
 _DEPTH = 8

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from ...runtime.arguments import PTX_TYPES
-from ...runtime.device import Device
+from ...runtime.device import WARP, Device
 from ...runtime.family import check_field_types, power_of_two_at_least
 
-WARP = 32
 # A lane holds each of a token's choices, and shared memory two counters for each expert.
 MAX_TOPK, MAX_EXPERTS = WARP, 4096
 # The most warps in a block. That rations the kernel's registers, so an SM holds so many in any blocks.

@@ -6,10 +6,9 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Uint32, cute
 
-from ..primitives import memory, overlap, shared
+from ..primitives import memory, overlap, shared, threads
 from ..primitives.ptx import divisor_count, example_geometry, minimum
 from . import pairs as pairing
-from . import threads
 from .config import DISPATCH_WARPS
 from .geometry import PARTS, DispatchGeometry
 

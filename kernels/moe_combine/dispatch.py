@@ -11,16 +11,15 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from ..primitives import memory, overlap, shared, warp
+from ...runtime.device import WARP
+from ..primitives import memory, overlap, shared, threads, warp
 from ..primitives.ptx import divisor_count, example_geometry, minimum, pick, split_index
+from ..primitives.threads import NONE, Place, exists
 from . import pairs as pairing
-from . import threads
-from .config import WARP
 from .geometry import PARTS, PIECE_ACCESSES, DispatchGeometry
 from .pairs import Pairs
 from .pieces import Addresses, Copier, Targets, token_at
 from .ranks import header as fields
-from .threads import NONE, Place, exists
 
 _BATCH_PAIRS = 1024
 # Shared memory has a batch of pairs, the warps' sums, and then two tables of a word for each expert.

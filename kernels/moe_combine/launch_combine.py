@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...runtime.arguments import PTX_TYPES
 from ...runtime.compiler import KernelSpec
-from ...runtime.device import cuda_device
+from ...runtime.device import WARP, cuda_device
 from ...runtime.family import KernelFamily, ceil_div, divisor
 from ...runtime.launch import Launcher, addresses
 from ...runtime.selection import select
 from . import selector
-from .config import COMBINE_WARPS, ROW_ITEM_BYTES, ROW_TYPES, WARP, KernelConfig, Problem, bucket, check
+from .config import COMBINE_WARPS, ROW_ITEM_BYTES, ROW_TYPES, KernelConfig, Problem, bucket, check
 from .geometry import CombineGeometry, Sum
 from .ranks.header import MAX_RANKS
 from .rows import RowInput, Rows, byte_strides, check_count

@@ -9,9 +9,9 @@ from cutlass import Int32, Int64, Uint32, cute
 from ...runtime.device import capability
 from ..primitives import memory, shared
 from ..primitives.ptx import divisor_count, pick, split_index
+from ..primitives.threads import Place, exists, load_indices
 from .geometry import PARTS, DispatchGeometry
 from .ranks import header as fields
-from .threads import Place, exists, load_indices
 
 
 class Pairs(NamedTuple):

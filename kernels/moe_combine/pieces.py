@@ -5,10 +5,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
+from ...runtime.device import WARP
 from ..primitives import memory, warp
-from .config import WARP
+from ..primitives.threads import exists
 from .geometry import PIECE_ACCESSES, DispatchGeometry
-from .threads import exists
 
 
 class Addresses(NamedTuple):

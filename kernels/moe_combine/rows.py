@@ -7,8 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...runtime.arguments import Input, is_aligned
+from ...runtime.device import WARP
 from ...runtime.family import ceil_div, divisor
-from .config import WARP, KernelConfig, Problem
+from .config import KernelConfig, Problem
 from .geometry import PIECE_ACCESSES, DispatchGeometry
 
 

@@ -9,9 +9,8 @@ from typing import Any
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from ..primitives import memory, overlap
+from ..primitives import memory, overlap, threads
 from ..primitives.ptx import divisor_count, example_geometry, minimum, split_index
-from . import threads
 from .geometry import DispatchGeometry
 from .pieces import Addresses, Copier, Targets, token_at
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from ...runtime.device import Device
+from ...runtime.device import WARP, Device
 from ...runtime.family import ceil_div
-from .config import COMBINE_WARPS, DISPATCH_WARPS, WARP, KernelConfig, Problem, resident_blocks
+from .config import COMBINE_WARPS, DISPATCH_WARPS, KernelConfig, Problem, resident_blocks
 from .geometry import PIECE_ACCESSES
 
 # From this many bytes of rows on, a launch that only copies repays its start.

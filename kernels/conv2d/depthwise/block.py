@@ -6,10 +6,10 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
+from ....runtime.device import WARP
 from ...primitives import floats, memory, overlap, shared
 from ...primitives.activation import activate
 from ...primitives.ptx import example_geometry, minimum, split_index
-from ..config import WARP
 from .direct import Direct
 from .plan import Geometry, Shape
 from .planes import Mover, Window, plane_at

@@ -2,9 +2,9 @@
 
 from cutlass import Float32, Uint32
 
+from ....runtime.device import WARP
 from ....runtime.family import ceil_div
 from ...primitives import floats, shared
-from ..config import WARP
 from .plan import Shape
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
+from ....runtime.device import WARP
 from ....runtime.family import ceil_div
 from ...primitives import memory, shared
 from ...primitives.ptx import permute_bytes
-from ..config import WARP
 from .plan import Shape
 
 

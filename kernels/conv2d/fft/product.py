@@ -11,9 +11,9 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
+from ....runtime.device import WARP
 from ...primitives import memory, mma, overlap, shared
 from ...primitives.ptx import as_bits, example_geometry, keep_order, minimum, pick, read_again, split_index
-from ..config import WARP
 from .plan import COMPLEX_BYTES, THREADS, WARP_OUTPUTS, WARP_TILES, ProductGeometry
 
 # A stage holds this much of each row.

@@ -10,9 +10,9 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
+from ....runtime.device import WARP
 from ...primitives import memory, overlap, shared
 from ...primitives.ptx import example_geometry, read_again, split_index
-from ..config import WARP
 from . import gather
 from .gather import Pixel
 from .plan import SLOTS, WARP_PIXELS, Geometry

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from ....runtime.arguments import ITEM_BYTES
+from ....runtime.device import WARP
 from ...primitives import floats, memory, mma, shared
 from ...primitives.activation import activate
 from ...primitives.ptx import as_bits, as_float
-from ..config import WARP
 from .arrangement import LINE, Layout
 
 

@@ -6,10 +6,10 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
+from ....runtime.device import WARP
 from ....runtime.family import ceil_div
 from ...primitives import memory, overlap, shared
 from ...primitives.ptx import example_geometry, permute_bytes, pick, split_index
-from ..config import WARP
 from ..gemm.arrangement import NO_TAP
 from ..gemm.gather import real_halves
 from ..gemm.plan import WARP_PIXELS

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....runtime.compiler import KernelSpec
-from ....runtime.device import Device, blocks_by_shared_memory, cuda_device
+from ....runtime.device import WARP, Device, blocks_by_shared_memory, cuda_device
 from ....runtime.family import ceil_div, divisor, round_up, soft_maximum
 from ....runtime.launch import Launcher
-from ..config import WARP, KernelConfig, Problem, check_choice, check_needs
+from ..config import KernelConfig, Problem, check_choice, check_needs
 from ..gemm.arrangement import LINE, Arrangement, Layout
 from ..gemm.plan import WARP_PIXELS, stores
 

@@ -5,9 +5,9 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Uint32, cute
 
+from ....runtime.device import WARP
 from ...primitives import floats, memory, overlap
 from ...primitives.ptx import as_bits, as_float, asm_many, pick
-from ..config import WARP
 from .geometry import NVFP4_MAX, THREADS, Geometry
 from .walk import Addresses, launcher, thread_units
 

@@ -3,9 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 
-from ....runtime.device import Device, blocks_by_shared_memory, capability
+from ....runtime.device import WARP, Device, blocks_by_shared_memory, capability
 from ....runtime.family import ceil_div, check_field_types, power_of_two_at_least
-from ..config import BLOCK, WARP
+from ..config import BLOCK
 
 # A warp covers this much of K at a time: each of four lanes has 16 bytes of a row.
 STEP_K = 128

@@ -6,10 +6,9 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from ....runtime.device import TYPICAL_DEVICES
+from ....runtime.device import TYPICAL_DEVICES, WARP
 from ...primitives import floats, memory, nvfp4, overlap, shared
 from ...primitives.ptx import as_bits, as_float, divide, example_geometry, minimum, read_again
-from ..config import WARP
 from .config import KernelConfig
 from .geometry import Geometry
 from .staging import Rows, Sources

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
+from ....runtime.device import WARP
 from ...primitives import mbarrier, memory, shared
-from ..config import BLOCK, WARP
+from ..config import BLOCK
 from .config import KernelConfig
 
 

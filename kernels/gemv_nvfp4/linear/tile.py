@@ -10,9 +10,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
+from ....runtime.device import WARP
 from ...primitives import mbarrier, mma, nvfp4, overlap, shared
 from ...primitives.ptx import as_bits, pick
-from ..config import BLOCK, WARP
+from ..config import BLOCK
 from .config import STEP_K, KernelConfig
 from .staging import Sources, Stage
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ....runtime.arguments import PTX_TYPES
 from ....runtime.compiler import KernelSpec
-from ....runtime.device import cuda_device
+from ....runtime.device import WARP, cuda_device
 from ....runtime.family import ceil_div, divisor
 from ....runtime.launch import Launcher, addresses
 from .. import launch_combine, launch_dispatch
-from ..config import FP8_WIDTH, ROW_TYPES, WARP, KernelConfig, Problem
+from ..config import FP8_WIDTH, ROW_TYPES, KernelConfig, Problem
 from ..geometry import PIECE_ACCESSES
 from ..rows import RowInput, Rows, copy_geometry
 from . import header as fields

@@ -8,7 +8,7 @@ from cutlass import Boolean, Int64, Uint32, cute
 
 from ...primitives import memory, warp
 from ...primitives.ptx import asm_many, pick
-from ..threads import Place
+from ...primitives.threads import Place
 from . import header as fields
 
 

@@ -9,7 +9,8 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from ...primitives import floats, memory, overlap, warp
+from ....runtime.device import WARP
+from ...primitives import floats, memory, overlap, threads, warp
 from ...primitives.ptx import (
     as_bits,
     as_float,
@@ -20,8 +21,7 @@ from ...primitives.ptx import (
     pick,
     split_index,
 )
-from .. import threads
-from ..config import FP8_LARGEST, FP8_SMALLEST_RANGE, FP8_WIDTH, ROW_ITEM_BYTES, WARP
+from ..config import FP8_LARGEST, FP8_SMALLEST_RANGE, FP8_WIDTH, ROW_ITEM_BYTES
 from ..geometry import PIECE_ACCESSES, DispatchGeometry
 from ..pieces import Addresses, Copier, Targets, token_at
 from . import header as fields

@@ -6,12 +6,11 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from ...primitives import memory, overlap
+from ...primitives import memory, overlap, threads
 from ...primitives.ptx import divisor_count, example_geometry, pick, split_index
-from .. import threads
+from ...primitives.threads import NONE, Place, load_indices
 from ..geometry import DispatchGeometry, Staging
 from ..pieces import Addresses, Copier, Targets, token_at
-from ..threads import NONE, Place, load_indices
 from . import header as fields
 from .meeting import meet_when_last
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
-from ..primitives import memory, overlap
-from ..primitives.ptx import pick
-from .config import DISPATCH_WARPS, WARP
+from ...runtime.device import WARP
+from . import memory, overlap
+from .ptx import pick
 
 NONE = 0xFFFFFFFF
 
@@ -36,7 +36,7 @@ def start(
     warps: Any,
     stream: Any,
     shared_bytes: Any = 0,
-    most_warps: int = DISPATCH_WARPS,
+    most_warps: int = 32,
 ) -> None:
     kernel.launch(
         grid=[blocks],
