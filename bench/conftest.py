@@ -56,7 +56,7 @@ class Recorder:
     def kernel(self, group: str, case: Case, bar: Bar, peers: Mapping[str, Peer] | None = None) -> None:
         torch.cuda.empty_cache()
         cycle = case.argument_cycle()
-        check_result(case.run(cycle[0]), *case.expected(*cycle[0]))
+        check_result(case.outcome(cycle[0]), *case.expected(*cycle[0]))
         choice = ck.explain(type(case).op, *cycle[0])
         if hasattr(choice.config, "algorithm"):
             self._benchmark.extra_info["algorithm"] = choice.config.algorithm

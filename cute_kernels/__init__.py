@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING
 
 from . import nn
 from .checkpoint import load_nvfp4
+from .kernels.causal_conv1d.config import KernelConfig as Conv1dConfig
 from .kernels.conv2d.config import KernelConfig as Conv2dConfig
 from .kernels.gemv_nvfp4.config import KernelConfig as GemvConfig
 from .kernels.gemv_nvfp4.linear.config import KernelConfig as LinearConfig
 from .kernels.moe_combine.config import KernelConfig as MoeConfig
+from .ops.conv1d import causal_conv1d_fn
+from .ops.conv1d_states import causal_conv1d_update, causal_conv1d_varlen
 from .ops.conv2d import conv2d
 from .ops.convert import dequantize, quantize
 from .ops.explain import explain
@@ -24,6 +27,7 @@ from .tensor import NVFP4Tensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Conv1dConfig",
     "Conv2dConfig",
     "Dispatched",
     "ExpertParallel",
@@ -34,6 +38,9 @@ __all__ = [
     "RankDispatched",
     "Selection",
     "TuningTableError",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "causal_conv1d_varlen",
     "conv2d",
     "dequantize",
     "explain",

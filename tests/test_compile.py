@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from cute_kernels.kernels.causal_conv1d import families as conv1d
 from cute_kernels.kernels.conv2d import launch as conv2d
 from cute_kernels.kernels.floor import launch as floor
 from cute_kernels.kernels.gemv_nvfp4 import launch as gemv
@@ -65,6 +66,16 @@ PROBLEMS = {
         )
         for dtype in ("bf16", "f32", "e4m3")
     ],
+    **{
+        family: [
+            conv1d.Problem(tokens, 4096, width, dtype, layout, vector, True, varlen)
+            for width, dtype, most in ((4, "bf16", 8), (4, "f32", 4), (2, "f16", 8), (8, "bf16", 8))
+            for layout, vector in (("last", most), ("last", 1), ("first", 4), ("ragged", 4))
+            for tokens in (1, 256, 16384)
+            for varlen in BOOLS[: 1 + (family is conv1d.FORWARD)]
+        ]
+        for family in (conv1d.FORWARD, conv1d.UPDATE, conv1d.BACKWARD)
+    },
 }
 # The first kernels of calls between ranks.
 OFFERS = [

@@ -25,7 +25,7 @@ def run(_: argparse.Namespace) -> None:
         case = case_type.demo()
         print(f"{name} {case}: ", end="", flush=True)
         arguments = case.arguments("cuda" if on_gpu else "cpu")
-        check_result(case.run(arguments), *case.expected(*arguments))
+        check_result(case.outcome(arguments), *case.expected(*arguments))
         print(_time(case) if on_gpu else _compile(case))
 
 

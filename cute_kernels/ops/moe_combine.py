@@ -10,6 +10,7 @@ from ..kernels.moe_combine import reference
 from ..kernels.moe_combine.config import FP8_TYPES, KernelConfig
 from ..runtime import ops
 from ..runtime.arguments import (
+    INDEX_DTYPES,
     PTX_TYPES,
     check_dtype,
     check_dtype_choice,
@@ -22,7 +23,6 @@ from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from . import explain
 
-INDEX_DTYPES = (torch.int32, torch.int64)
 _Options = tuple[torch.dtype | None, KernelConfig | None]
 
 

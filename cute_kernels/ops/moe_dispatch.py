@@ -11,12 +11,12 @@ from ..kernels.moe_combine import launch_dispatch as launch
 from ..kernels.moe_combine import reference
 from ..kernels.moe_combine.config import ROW_TYPES, SCALE_DTYPES, KernelConfig, capacity
 from ..runtime import ops
-from ..runtime.arguments import check_dtype, check_one_device, check_positive
+from ..runtime.arguments import INDEX_DTYPES, check_dtype, check_one_device, check_positive
 from ..runtime.family import config_from_ints, config_to_ints
 from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from . import explain
-from .moe_combine import INDEX_DTYPES, moe_combine
+from .moe_combine import moe_combine
 
 # num_experts, align and config.
 _Options = tuple[int, int, KernelConfig | None]

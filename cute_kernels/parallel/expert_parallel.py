@@ -16,9 +16,9 @@ from ..kernels.moe_combine.ranks.buffer import Layout
 from ..kernels.moe_combine.ranks.header import MAX_RANKS
 from ..kernels.moe_combine.ranks.settings import Settings
 from ..ops import explain
-from ..ops.moe_combine import INDEX_DTYPES, check_terms
+from ..ops.moe_combine import check_terms
 from ..runtime import ops
-from ..runtime.arguments import PTX_TYPES, check_dtype, check_one_device, check_out, check_shape
+from ..runtime.arguments import INDEX_DTYPES, PTX_TYPES, check_dtype, check_one_device, check_out, check_shape
 from ..runtime.device import capability, cuda_device
 from ..runtime.selection import check_config_type
 from . import ipc

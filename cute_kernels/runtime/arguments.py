@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+INDEX_DTYPES = (torch.int32, torch.int64)
 ITEM_BYTES = {name: dtype.itemsize for dtype, name in PTX_TYPES.items()}
 
 
@@ -48,13 +49,15 @@ def check_one_device(**tensors: Tensor | None) -> None:
             raise ValueError(f"{name} must be on {first.device}, as {first_name} is, got {tensor.device}")
 
 
-def check_out(out: Tensor, shape: Sequence[int], dtypes: Collection[torch.dtype]) -> None:
-    check_dtype("out", out, dtypes)
-    check_shape("out", out, shape)
+def check_out(out: Tensor, shape: Sequence[int], dtypes: Collection[torch.dtype], name: str = "out") -> None:
+    check_dtype(name, out, dtypes)
+    check_shape(name, out, shape)
     if out.numel() and any(
         size > 1 and step == 0 for size, step in zip(out.shape, out.stride(), strict=True)
     ):
-        raise ValueError(f"out must give each element its own memory, got an expanded tensor: {out.stride()}")
+        raise ValueError(
+            f"{name} must give each element its own memory, got an expanded tensor: {out.stride()}"
+        )
 
 
 def is_dense(tensor: Tensor, dims: int) -> bool:

@@ -32,6 +32,8 @@ class Prepared(NamedTuple):
     fill: Callable[..., object] | None
     # Whether `fill` makes further results, and returns them all.
     several: bool = False
+    # Whether `fill` is right when `out` starts at the first input's address.
+    in_place: bool = False
 
     @classmethod
     def like(cls, result: Tensor, fill: Callable[..., object] | None) -> "Prepared":
@@ -103,14 +105,14 @@ class Runner(Generic[OptionsT]):
                 return out.copy_(self(inputs, torch.empty_like(out), options, *scalars))
             plan = self._remember(key, tensors, options)
 
-        shape, strides, dtype, fill, several = plan.prepared
+        shape, strides, dtype, fill, several, in_place = plan.prepared
         if out is None:
             if plan.gpu is not None and plan.gpu == torch._C._cuda_getDevice():
                 out = _guards._empty_strided_cuda(shape, strides, dtype)  # As compiled graphs allocate.
             else:
                 out = torch.empty_strided(shape, strides, dtype=dtype, device=plan.device)
             addresses[-1] = out.data_ptr()
-        elif fill is None or _overlaps(addresses, plan.spans):
+        elif fill is None or _overlaps(addresses, plan.spans, in_place and addresses[0] == addresses[-1]):
             return out.copy_(self(inputs, out.new_empty_strided(shape, strides), options, *scalars))
         else:
             torch.autograd.graph.increment_version(out)
@@ -134,10 +136,10 @@ class Runner(Generic[OptionsT]):
         return plan
 
 
-def _overlaps(addresses: list[int], spans: list[int]) -> bool:
+def _overlaps(addresses: list[int], spans: list[int], but_for_first: bool) -> bool:
     """Whether the last tensor's memory may be an earlier one's."""
     start, end = addresses[-1], addresses[-1] + spans[-1]
-    for i in range(len(spans) - 1):  # noqa: SIM110, a generator would double the cost.
+    for i in range(but_for_first, len(spans) - 1):
         if addresses[i] < end and start < addresses[i] + spans[i]:
             return True
     return False

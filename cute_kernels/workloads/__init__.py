@@ -1,6 +1,7 @@
 """Each op's cases, which the demo, the tuner, the benchmarks and the tests share."""
 
 from .base import Case
+from .conv1d import BackwardCase, Conv1dCase, UpdateCase, VarlenCase
 from .conv2d import Conv2dCase
 from .gemv import GemvCase
 from .linear import LinearCase
@@ -15,10 +16,14 @@ CASES: dict[str, type[Case]] = {
     "conv2d": Conv2dCase,
     "moe_dispatch": DispatchCase,
     "moe_combine": CombineCase,
+    "causal_conv1d": Conv1dCase,
+    "causal_conv1d_update": UpdateCase,
 }
 # The last two run under torchrun.
 TUNABLE_CASES: dict[str, type[Case]] = {
     **CASES,
+    "causal_conv1d_varlen": VarlenCase,
+    "causal_conv1d_backward": BackwardCase,
     "ep_dispatch": RankDispatchCase,
     "ep_combine": RankCombineCase,
 }

@@ -1,0 +1,1 @@
+"""Causal depthwise convolution along tokens: whole sequences, packed ones, decoding steps and gradients."""
