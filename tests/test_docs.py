@@ -4,7 +4,10 @@ import pytest
 
 from .processes import ROOT
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("gemv", "linear", "conv2d", "moe", "tuning"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("gemv", "linear", "conv2d", "conv1d", "moe", "tuning")),
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

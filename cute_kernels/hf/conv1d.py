@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import integrations
 from transformers.activations import ACT2FN
@@ -19,6 +20,8 @@ _BINDER = "use_kernel_func_from_hub_with_fallback"
 
 
 def _takes(*tensors: Tensor | None) -> bool:
+    if torch._C._are_functorch_transforms_active():
+        return False  # torch.func can't differentiate a torch.library op.
     return all(t is None or (t.dtype in PTX_TYPES and t.device.type in ("cuda", "cpu")) for t in tensors)
 
 
@@ -43,6 +46,9 @@ def _prefill(
     packed_otherwise = seq_idx is None and keywords.get("cu_seqlens") is not None
     if keywords.get("dilation", 1) != 1 or packed_otherwise or not _takes(hidden_states, weight, bias):
         return theirs(hidden_states, weight, bias, activation=activation, **keywords)
+    if seq_idx is not None and (earlier := hidden_states.shape[2] - seq_idx.shape[1]) > 0:
+        # A cache has put its tokens, or zeros, before the first sequence.
+        seq_idx = torch.cat([seq_idx[:, :1].expand(-1, earlier), seq_idx], 1)
     y = conv1d.causal_conv1d_fn(hidden_states, weight, bias, seq_idx, activation=_fused(activation))
     return _finished(y, activation)
 
@@ -89,7 +95,8 @@ def use_causal_conv1d() -> None:
         if func_name not in _OURS:
             return theirs
         replaceable = hub_kernels.use_kernel_forward_from_hub(func_name)
-        return lambda function: replaceable(_instead_of(func_name, theirs(function)))
+        # The `kernels` package compares signatures before it replaces a function.
+        return lambda plain: replaceable(functools.wraps(plain)(_instead_of(func_name, theirs(plain))))
 
     for module in (hub_kernels, integrations):
         setattr(module, _BINDER, bind_ours)

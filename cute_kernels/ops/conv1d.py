@@ -45,6 +45,8 @@ def causal_conv1d_fn(
         if result is not None:
             return result
     _check(*tensors, final_states_out if return_final_states else None, (activation, final_dtype, config))
+    if final_states_out is not None and initial_states is not None and ops.wants_gradient(*tensors):
+        tensors = *tensors[:4], initial_states.clone()  # Backward needs them, and they may be overwritten.
     y, final = _conv_op(*tensors, activation, final_dtype, None if config is None else config_to_ints(config))
     if not return_final_states:
         return y

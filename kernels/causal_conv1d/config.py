@@ -64,9 +64,13 @@ class KernelConfig:
             raise ValueError(
                 f"channels must be 1, 2, 4 or 8, tokens from 1 to 16, and steps not negative, got {self}"
             )
-        if not 1 <= self.warps_across <= self.warps <= MAX_WARPS or self.warps % self.warps_across:
+        if (
+            self.warps_across not in (1, 2, 4, 8)
+            or not 1 <= self.warps <= MAX_WARPS
+            or self.warps % self.warps_across
+        ):
             raise ValueError(
-                f"warps must be a multiple of warps_across, and from 1 to {MAX_WARPS}, got {self}"
+                f"warps must be 1 to {MAX_WARPS}, and warps_across a power of two dividing it, got {self}"
             )
         if not MAX_WARPS <= self.sm_warps <= 32:
             raise ValueError(f"sm_warps must be from {MAX_WARPS} to 32, got {self.sm_warps}")

@@ -7,9 +7,8 @@ from torch import Tensor
 
 
 def _extended(x: Tensor, initial: Tensor | None, halo: int, dtype: torch.dtype) -> Tensor:
-    return torch.cat([x.new_zeros(*x.shape[:2], halo, dtype=dtype) if initial is None else initial, x], 2).to(
-        dtype
-    )
+    before = x.new_zeros(*x.shape[:2], halo) if initial is None else initial
+    return torch.cat([before.to(dtype), x.to(dtype)], 2)
 
 
 def _taps(x: Tensor, width: int, seq_idx: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
@@ -103,7 +102,7 @@ def update(
         if mode == "shift":
             state.copy_(last_inputs(tokens, state, columns))
         elif mode == "draft":
-            state[..., : halo + length - 1] = torch.cat([history, tokens], 2)[..., 1:]
+            state[..., : halo + length - 1] = _extended(tokens, history, halo, dtype)[..., 1:]
         else:
             for t in range(length):
                 state[..., (position + t) % columns] = tokens[..., t]

@@ -1,5 +1,6 @@
 """What `test_transformers` runs in a process of its own, since `use_causal_conv1d` lasts."""
 
+import inspect
 import sys
 
 import torch
@@ -62,6 +63,11 @@ ck.hf.use_causal_conv1d()
 ck.hf.use_causal_conv1d()
 noted(conv1d, "causal_conv1d_fn")
 noted(conv1d_states, "causal_conv1d_update")
+if WHEN == "before":
+    from transformers.models.mamba import modeling_mamba
+
+    signature = inspect.signature(modeling_mamba.causal_conv1d_update)
+    assert "conv_state" in signature.parameters
 for kind, expected in torch.load(SAVED).items():
     calls.clear()
     torch.testing.assert_close(results(kind), expected, atol=1e-4, rtol=1e-4)

@@ -185,3 +185,18 @@ def test_empty_tensors(device, shape):
 def test_expanded_tensors(device):
     x = torch.randn(1, 8, 1, device=device).expand(3, 8, 21)
     check(x, *random_filter(8, 4, x.dtype, device), dy=torch.ones((), device=device).expand(3, 8, 21))
+
+
+def test_backward_survives_a_state_that_is_carried_in_place(device):
+    x, state = (random_rows(2, 8, n, torch.float32, device) for n in (9, 3))
+    weight = random_filter(8, 4, x.dtype, device)[0].requires_grad_()
+    (expected,) = torch.autograd.grad(exact(x, weight, None, state.clone()).sum(), weight)
+    ck.causal_conv1d_fn(x, weight, None, None, state, True, state)[0].sum().backward()
+    assert_close(weight.grad, expected.double(), terms=18)
+
+
+def test_autocast_changes_nothing(device):
+    x, weight = random_rows(2, 8, 9, torch.bfloat16, device), torch.randn(8, 4, device=device)
+    with torch.autocast(device, torch.float16):
+        y = ck.causal_conv1d_fn(x, weight)
+    assert torch.equal(y, ck.causal_conv1d_fn(x, weight))

@@ -36,3 +36,14 @@ def test_what_ours_does_not_do_stays_with_transformers(dtype, keywords):
         "activation": None,
         **keywords,
     }
+
+
+def test_cached_tokens_belong_to_the_first_sequence():
+    x, weight = torch.ones(1, 1, 5), torch.ones(1, 4)
+    y = _instead_of("causal_conv1d_fn", None)(x, weight, seq_idx=torch.tensor([[4, 4, 5]]))
+    assert y.tolist() == [[[1, 2, 3, 4, 1]]]
+
+
+def test_torch_func_stays_with_transformers():
+    function = _instead_of("causal_conv1d_fn", lambda x, *_, **__: 3 * x)
+    assert (torch.func.grad(lambda x: function(x, torch.ones(2, 4)).sum())(torch.ones(1, 2, 3)) == 3).all()
