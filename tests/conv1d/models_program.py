@@ -66,7 +66,9 @@ noted(conv1d_states, "causal_conv1d_update")
 if WHEN == "before":
     from transformers.models.mamba import modeling_mamba
 
-    signature = inspect.signature(modeling_mamba.causal_conv1d_update)
+    # With the `kernels` package installed, it is a module.
+    update = modeling_mamba.causal_conv1d_update
+    signature = inspect.signature(getattr(update, "forward", update))
     assert "conv_state" in signature.parameters
 for kind, expected in torch.load(SAVED).items():
     calls.clear()
