@@ -16,9 +16,11 @@ from .ops.conv2d import conv2d
 from .ops.convert import dequantize, quantize
 from .ops.explain import explain
 from .ops.gemv import gemv
+from .ops.grouped_linear import grouped_linear
 from .ops.linear import linear
 from .ops.moe_combine import moe_combine
 from .ops.moe_dispatch import Dispatched, moe_dispatch
+from .ops.moe_mlp import moe_mlp
 from .parallel import ExpertParallel, RankDispatched
 from .runtime.selection import Selection
 from .runtime.tables import TuningTableError
@@ -45,10 +47,12 @@ __all__ = [
     "dequantize",
     "explain",
     "gemv",
+    "grouped_linear",
     "linear",
     "load_nvfp4",
     "moe_combine",
     "moe_dispatch",
+    "moe_mlp",
     "nn",
     "quantize",
 ]

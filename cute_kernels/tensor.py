@@ -33,6 +33,10 @@ class NVFP4Tensor:
     def device(self) -> torch.device:
         return self.data.device
 
+    @property
+    def fields(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.data, self.scales, self.global_scale
+
     def to(self, device: torch.device | str | int) -> "NVFP4Tensor":
         if isinstance(device, torch.dtype):
             raise TypeError(f"device must be a device, got {device}; `dequantize` converts to other dtypes")

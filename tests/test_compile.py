@@ -11,6 +11,7 @@ from cute_kernels.kernels.conv2d import launch as conv2d
 from cute_kernels.kernels.floor import launch as floor
 from cute_kernels.kernels.gemv_nvfp4 import launch as gemv
 from cute_kernels.kernels.gemv_nvfp4.convert import launch as convert
+from cute_kernels.kernels.gemv_nvfp4.experts import launch as experts
 from cute_kernels.kernels.gemv_nvfp4.linear import launch as linear
 from cute_kernels.kernels.moe_combine import launch_combine, launch_dispatch
 from cute_kernels.runtime.compiler import KernelSpec, compile_object
@@ -31,6 +32,11 @@ PROBLEMS = {
         linear.Problem(tokens, 16 * n, 64 * k, dtype, aligned)
         for tokens, n, k in itertools.product([1 << shift for shift in range(12)], SIZES[:28:2], SIZES[:20:3])
         for dtype, aligned in itertools.product(("bf16", "f16"), BOOLS)
+    ],
+    experts.FAMILY: [
+        experts.Problem(tokens, 128, n, 2048, dtype, aligned, topk)
+        for tokens, topk in ((1, 8), (4, 8), (64, 8), (64, 32), (300, 8), (4096, 8), (100, 0), (1500, 0))
+        for n, dtype, aligned in ((768, "bf16", True), (2048, "bf16", True), (96, "f16", False))
     ],
     # Depthwise kernels are compiled for each filter size, so this has the usual ones.
     conv2d.FAMILY: [
@@ -90,7 +96,7 @@ def selectable(arch):
     for family, problems in PROBLEMS.items():
         chosen = [(problem, family.heuristic(problem, device)) for problem in problems]
         # Every shipped table is for a card of this architecture.
-        for path in family.shipped_tables.glob("*.json") if arch == "sm_90a" else ():
+        for path in family.shipped_tables.glob(f"{family.name}.*.json") if arch == "sm_90a" else ():
             card = dataclasses.replace(device, model=json.loads(path.read_bytes())["gpu"])
             assert table_path(family.shipped_tables, family, card) == path
             chosen += read_table(path, family, card).items()

@@ -20,9 +20,10 @@ class Swept(NamedTuple):
 def _time(case, configs, device):
     # Half of the benchmarks' cycle, which is still well beyond L2.
     cycle = [case.arguments("cuda") for _ in range(min(copies_to_evict_l2(2 * sum(case.traffic)), 64))]
-    usual, times = case.outcome(cycle[0]).float(), {}
+    checked = case.arguments("cuda")  # Not of the cycle, whose states an op may update.
+    usual, times = case.outcome(checked).float(), {}
     for config in configs(case.request().problem, device, times):
-        result = case.outcome(cycle[0], config)
+        result = case.outcome(checked, config)
         if not (result - usual).norm() <= 0.01 * usual.norm():
             raise RuntimeError(f"{config} disagrees with the usual config on {case}")
         result.fill_(torch.nan)  # The next config may be given this memory.

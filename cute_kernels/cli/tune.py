@@ -90,10 +90,12 @@ def _sweep(case: Case, device: Device) -> dict[Any, float]:
     family, problem, _ = case.request()
     torch.cuda.empty_cache()
     cycle = case.argument_cycle()
-    expected = case.expected(*cycle[0])
+    # Not of the cycle, whose states an op may update.
+    checked = case.arguments("cuda")
+    expected = case.expected(*checked)
     rough = {}
     for config in tqdm(family.candidates(problem, device), str(case), leave=False, unit="config"):
-        result = case.outcome(cycle[0], config)
+        result = case.outcome(checked, config)
         try:
             check_result(result, *expected)
         except WrongResultError as error:

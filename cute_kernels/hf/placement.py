@@ -3,59 +3,28 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
     build_glob_alternation,
-    rename_source_key,
 )
 
-from ..checkpoint.fp8 import FP8Weight, read_fp8
+from ..checkpoint.fp8 import read_fp8
 from ..checkpoint.layers import ACTIVATION_PART, Layer
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.settings import declared_blocks
-from ..nn.linear import KEYS, NVFP4Linear
+from ..nn.linear import NVFP4Linear
+from ..nn.packed import KEYS
 from ..ops.convert import dequantize
-
-
-class _Deferred:
-    """Stands for a safetensors slice: transformers indexes it when the weight's turn comes."""
-
-    def __init__(self, weight: FP8Weight) -> None:
-        self._weight = weight
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._weight.dequantize()[index]
-
-
-class _Names:
-    """Transformers renames, splits and merges the keys of many checkpoints as it loads them."""
-
-    def __init__(self, model: PreTrainedModel, key_mapping: dict[str, str] | None) -> None:
-        transforms = get_model_conversion_mapping(model, key_mapping)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._prefix = model.base_model_prefix
-        self.expected = model.state_dict()
-
-    def target(self, key: str) -> tuple[str, bool]:
-        """The model's key for a stored one, and whether the tensor would be reshaped on the way."""
-        target, converter = rename_source_key(
-            key, self._renamings, self._converters, self._prefix, self.expected
-        )
-        if target not in self.expected and key in self.expected:
-            return key, False
-        return target, converter is not None
+from .experts import place_experts
+from .names import Deferred, Names, nearest_module
 
 
 def place_layers(
     model: PreTrainedModel, checkpoint: Checkpoint, dtype: torch.dtype, key_mapping: dict[str, str] | None
 ) -> dict[str, Any]:
-    """Gives `model` empty `NVFP4Linear` layers, and returns the state dict that fills it."""
-    stored, names = checkpoint.stored, _Names(model, key_mapping)
+    """Gives `model` empty NVFP4 layers, and returns the state dict that fills it."""
+    stored, names = checkpoint.stored, Names(model, key_mapping)
     claimed = {
         key for layer in checkpoint.nvfp4_layers + checkpoint.fp8_layers for key in layer.keys.values()
     }
@@ -69,12 +38,12 @@ def place_layers(
             raise stored.error(key, key, "is FP8, but has no weight_scale")
     blocks = declared_blocks(checkpoint.settings)
     for layer in checkpoint.fp8_layers:
-        state[layer.dense_key] = _Deferred(read_fp8(stored, layer, blocks))
+        state[layer.dense_key] = Deferred(read_fp8(stored, layer, blocks).dequantize)
 
     fp32_patterns = list(model._get_dtype_plan(dtype))
     kept_in_fp32 = build_glob_alternation(fp32_patterns)[0] if fp32_patterns else None
     replaced = set()
-    for layer in checkpoint.nvfp4_layers:
+    for layer in place_experts(model, names, checkpoint, state):
         weight = checkpoint.weights[layer.name]
         if (found := _find_linear(model, names, checkpoint, layer)) is None:
             # Transformers reports it as unexpected, or knows to ignore it.
@@ -95,11 +64,11 @@ def place_layers(
 
 
 def _find_linear(
-    model: PreTrainedModel, names: _Names, checkpoint: Checkpoint, layer: Layer
+    model: PreTrainedModel, names: Names, checkpoint: Checkpoint, layer: Layer
 ) -> tuple[str, nn.Linear] | None:
     """None for a layer that the model doesn't use, such as a draft head."""
     target, is_reshaped = names.target(layer.dense_key)
-    path, owner = _nearest_module(model, target)
+    path, owner = nearest_module(model, target)
     is_fused = any(parameter.dim() > 2 for parameter in owner.parameters(recurse=False))
     if target not in names.expected and not (is_fused and "experts" in path):
         return None
@@ -107,24 +76,14 @@ def _find_linear(
     if not isinstance(owner, nn.Linear) or not is_plain or is_reshaped:
         problem = (
             f"is NVFP4, but {type(model).__name__} {'reshapes it into' if is_reshaped else 'keeps it in'} "
-            f"{path} ({type(owner).__name__}). Only layers that load unchanged into a plain nn.Linear are "
-            "supported, not fused experts or embeddings; load_nvfp4 can still read the weights"
+            f"{path} ({type(owner).__name__}). Only a plain nn.Linear and the usual layers of experts are "
+            "supported, not embeddings or other fused experts; load_nvfp4 can still read the weights"
         )
         raise checkpoint.stored.error(layer.data_key, layer.name, problem)
     if (shape := checkpoint.weights[layer.name].shape) != owner.weight.shape:
         problem = f"has shape {tuple(shape)}, but the model's config gives it {tuple(owner.weight.shape)}"
         raise checkpoint.stored.error(layer.data_key, layer.name, problem)
     return path, owner
-
-
-def _nearest_module(model: nn.Module, key: str) -> tuple[str, nn.Module]:
-    path: list[str] = []
-    for part in key.split("."):
-        if (child := model._modules.get(part)) is None:
-            break
-        path.append(part)
-        model = child
-    return ".".join(path), model
 
 
 def _untie(model: PreTrainedModel, replaced: set[str]) -> None:

@@ -1,5 +1,6 @@
 """`linear`: 16-bit activations times NVFP4 weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -137,16 +138,21 @@ def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:4])
 
 
+def refused_gradients(
+    gradient: Tensor, weight: Sequence[Tensor], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    return [
+        ops.no_backward(gradient, field.shape, field.dtype, "linear's weight") if needed else None
+        for field, needed in zip(weight, wanted, strict=True)
+    ]
+
+
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     weights, wanted = ctx.saved_tensors, ctx.needs_input_grad
     rows = gradient.reshape(matrix_shape(gradient))
     x_shape = (*gradient.shape[:-1], 2 * weights[0].shape[1])
     for_x = _input_gradient_op(rows, *weights).view(x_shape) if wanted[0] else None
-    for_weights = [
-        ops.no_backward(gradient, field.shape, field.dtype, "linear's weight") if needed else None
-        for field, needed in zip(weights, wanted[1:4], strict=True)
-    ]
-    return for_x, *for_weights, rows.sum(0) if wanted[4] else None, None
+    return for_x, *refused_gradients(gradient, weights, wanted[1:4]), rows.sum(0) if wanted[4] else None, None
 
 
 _WEIGHT = "Tensor data, Tensor scales, Tensor global_scale"

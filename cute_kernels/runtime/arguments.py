@@ -88,6 +88,11 @@ def byte_span(tensor: Tensor) -> int:
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
+def index_field(indices: Tensor | None) -> int:
+    """For a geometry: twice the last stride in bytes, plus 1 for int64."""
+    return 0 if indices is None else 2 * indices.stride(-1) * indices.itemsize + (indices.itemsize == 8)
+
+
 def viewed(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
     """None if only a copy could have this shape."""
     try:

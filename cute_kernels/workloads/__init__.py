@@ -3,6 +3,7 @@
 from .base import Case
 from .conv1d import BackwardCase, Conv1dCase, UpdateCase, VarlenCase
 from .conv2d import Conv2dCase
+from .experts import GroupedCase, MlpCase
 from .gemv import GemvCase
 from .linear import LinearCase
 from .moe import CombineCase, DispatchCase
@@ -16,12 +17,14 @@ CASES: dict[str, type[Case]] = {
     "conv2d": Conv2dCase,
     "moe_dispatch": DispatchCase,
     "moe_combine": CombineCase,
+    "moe_mlp": MlpCase,
     "causal_conv1d": Conv1dCase,
     "causal_conv1d_update": UpdateCase,
 }
 # The last two run under torchrun.
 TUNABLE_CASES: dict[str, type[Case]] = {
     **CASES,
+    "grouped_linear": GroupedCase,
     "causal_conv1d_varlen": VarlenCase,
     "causal_conv1d_backward": BackwardCase,
     "ep_dispatch": RankDispatchCase,

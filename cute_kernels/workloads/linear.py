@@ -30,8 +30,11 @@ UNTUNED_LAYERS = [
 ]
 
 
-def random_weight(n: int, k: int, device: str) -> NVFP4Tensor:
-    data, scales = random_data(n, k // 2, device=device), random_scales(n, k // BLOCK, device=device)
+def random_weight(n: int, k: int, device: str, *experts: int) -> NVFP4Tensor:
+    data, scales = (
+        random_data(*experts, n, k // 2, device=device),
+        random_scales(*experts, n, k // BLOCK, device=device),
+    )
     return NVFP4Tensor(data, scales, torch.full((), 0.0123, dtype=torch.float32, device=device))
 
 

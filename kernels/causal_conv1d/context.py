@@ -3,8 +3,8 @@
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
+from ..primitives import threads
 from ..primitives.ptx import pick
-from . import views
 from .geometry import Geometry
 from .tiles import Tile, Tiling
 from .views import Tensors, Values, view
@@ -16,7 +16,7 @@ def sequence_ids(tiles: Tiling, at: Tensors, tile: Tile, after: int, g: Geometry
     if not v.seq_idx:
         return None
     tokens = [Uint32(cutlass.max(tile.token + t, Int32(0))) for t in range(-v.halo, v.tokens + after)]
-    return [views.index(row, g.position_index, t, t < Uint32(g.length)) for t in tokens]
+    return [threads.index(row, g.position_index, t, t < Uint32(g.length)) for t in tokens]
 
 
 def _patched(tiles: Tiling, window: Values, at: Tensors, tile: Tile, g: Geometry) -> Values:

@@ -33,8 +33,8 @@ class Forward:
         taps.prefetch_filter(at, tile.channel, self.v)
         if self.v.varlen:
             sequence = tile.channel // self.v.channels % 32 * Uint32(g.sequences) // 32
-            memory.prefetch_line(views.index_address(at.positions, g.position_index, sequence))
-            memory.prefetch_line(views.index_address(at.slots, g.slot_index, sequence), at.slots != 0)
+            memory.prefetch_line(threads.index_address(at.positions, g.position_index, sequence))
+            memory.prefetch_line(threads.index_address(at.slots, g.slot_index, sequence), at.slots != 0)
 
     def convolve(self, at: Tensors, tile: Tile, g: Geometry) -> None:
         v, tiles = self.v, self.tiles

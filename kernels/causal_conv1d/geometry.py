@@ -50,7 +50,7 @@ class Variant(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A group is a thread's channels. The `*_index` fields are twice a stride, plus 1 for int64."""
+    """A group is a thread's channels. The `*_index` fields are `index_field`s."""
 
     blocks: int = 0
     warps: int = 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...runtime.arguments import PTX_TYPES, Input, byte_span
+from ...runtime.arguments import PTX_TYPES, Input, byte_span, index_field
 from ...runtime.compiler import KernelSpec
 from ...runtime.device import WARP, cuda_device
 from ...runtime.family import KernelFamily, ceil_div, divisor, power_of_two_at_least
@@ -38,12 +38,6 @@ def _strides(**tensors: Tensor | None) -> dict[str, int]:
         if tensor is not None
         for dim, step in zip(("row", "channel", "token"), tensor.stride(), strict=True)
     }
-
-
-def _index_field(indices: Tensor | None) -> int:
-    return (
-        0 if indices is None else 2 * indices.stride(-1) * indices.itemsize + (indices.dtype == torch.int64)
-    )
 
 
 def _check_count(what: str, count: int, bits: int) -> None:
@@ -89,7 +83,7 @@ class _Grid:
         if seq_idx is not None:
             self.variant = self.variant._replace(seq_idx=True)
             self.fields.update(
-                seq_idx_row=seq_idx.stride(0) * seq_idx.itemsize, position_index=_index_field(seq_idx)
+                seq_idx_row=seq_idx.stride(0) * seq_idx.itemsize, position_index=index_field(seq_idx)
             )
         if initial is not None and self.variant.halo:
             self.variant = self.variant._replace(history=PTX_TYPES[initial.dtype])
@@ -160,8 +154,8 @@ def plan_packed(
         "forward",
         grid.blocks_for(grid.tiles) + grid.add_rolling("shift", states, states, len(starts) - 1),
         pad_slot=pad_slot,
-        slot_index=_index_field(slots),
-        position_index=_index_field(starts),
+        slot_index=index_field(slots),
+        position_index=index_field(starts),
         flag_stride=0 if flags is None else flags.stride(0),
     )
 
@@ -172,7 +166,7 @@ def plan_update(
     """It takes x, weight, bias, these three tensors, and y."""
     grid = _Grid(families.UPDATE, layouts.update_problem(o.weight, o.silu, o.x, o.y, states, mode), o)
     grid.variant = grid.variant._replace(layout="last", tokens=1 if o.x.shape[2] == 1 else _UPDATE_TOKENS)
-    blocks, indices = grid.add_rolling(mode, states, states, len(o.x)), map(_index_field, (slots, positions))
+    blocks, indices = grid.add_rolling(mode, states, states, len(o.x)), map(index_field, (slots, positions))
     return grid.launcher(
         "update", blocks, pad_slot=pad_slot, slot_index=next(indices), position_index=next(indices)
     )

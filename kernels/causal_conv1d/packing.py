@@ -3,6 +3,7 @@
 import cutlass
 from cutlass import Boolean, Int32, Uint32, cute
 
+from ..primitives import threads
 from ..primitives.ptx import minimum, pick
 from ..primitives.threads import exists
 from . import views
@@ -12,7 +13,7 @@ from .views import Tensors
 
 def start_of(at: Tensors, sequence: Uint32, g: Geometry) -> Int32:
     """Within the row, whatever the tensor holds."""
-    return Int32(minimum(views.index(at.positions, g.position_index, sequence), Uint32(g.length)))
+    return Int32(minimum(threads.index(at.positions, g.position_index, sequence), Uint32(g.length)))
 
 
 def _below(token: Int32, first: Int32, count: int) -> Uint32:

@@ -24,7 +24,7 @@ class Update:
         prefetch_filter(at, channel, self.v)
         # The kernel before may yet change the slot, so this is a guess, and one that L1 must not keep.
         code = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p ld.relaxed.gpu.global.b32 $0, [$1]; }"
-        entry = views.index_address(at.slots, g.slot_index, row)
+        entry = threads.index_address(at.slots, g.slot_index, row)
         (slot,) = asm_many(code, [Uint32], entry, Uint32(at.slots != 0), volatile=True, updated=[row])
         state, rolling = view(at, "old", slot, channel, g), self.roller.rolling
         for column in range(min(rolling.columns, 1) if rolling.old.layout != "last" else rolling.columns):
@@ -34,11 +34,11 @@ class Update:
         slot, position, mode = views.slot_of(at, row, g), Uint32(0), self.roller.rolling.mode
         live = exists(slot)
         if mode == "ring":
-            position = views.index(at.positions, g.position_index, row)
+            position = threads.index(at.positions, g.position_index, row)
             live &= exists(position)
             position = split_index(pick(live, position, 0), g.columns)[1]
         elif mode == "draft":
-            position = views.index(at.positions, g.position_index, row) - 1
+            position = threads.index(at.positions, g.position_index, row) - 1
             live &= position <= divisor_count(g.columns) - self.v.halo
         x, y = (view(at, name, row, channel, g) for name in ("x", "y"))
         state, length = view(at, "old", slot, channel, g), Uint32(1 if self.v.tokens == 1 else g.length)

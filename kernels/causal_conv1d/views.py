@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from ...runtime.arguments import ITEM_BYTES
 from ..primitives import floats, memory
 from ..primitives.ptx import pick
-from ..primitives.threads import NONE, load_indices
+from ..primitives.threads import NONE, index
 from .config import VECTOR_BYTES
 from .geometry import Geometry
 
@@ -78,16 +78,6 @@ def store(address: Int64, values: Sequence[Float32], dtype: str, where: Boolean 
     items, size = _items_in_access(len(values), dtype), ITEM_BYTES[dtype]
     for i in range(0, len(values), items):
         memory.store(address + i * size, floats.to_words(values[i : i + items], dtype), items * size, where)
-
-
-def index_address(address: Int64, field: Int64, i: Uint32) -> Int64:
-    return address + Int64(i) * (field >> 1)
-
-
-def index(address: Int64, field: Int64, i: Uint32, wanted: Boolean | bool = True) -> Uint32:
-    """Element `i` of a vector of indices. It is NONE if it is negative, or not below 2**31."""
-    entry = index_address(address, field, i), Boolean(wanted)
-    return load_indices([entry], field & 1, Uint32(1 << 31))[0]
 
 
 def slot_of(at: Tensors, sequence: Uint32, g: Geometry) -> Uint32:

@@ -22,6 +22,8 @@ def activate(x: Float32, name: str) -> Float32:
         return asm("max.NaN.f32 $0, $1, $2;", Float32, x, Float32(0.0))
     if name == "silu":
         return x * _sigmoid(x)
+    if name == "gelu_tanh":
+        return x * _sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi))
     if name == "gelu":
         return x * 0.5 * (cute.math.erf(x * math.sqrt(0.5)) + 1.0)
     return x

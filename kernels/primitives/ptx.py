@@ -78,6 +78,10 @@ def as_bits(value: Float32) -> Uint32:
     return asm("mov.b32 $0, $1;", Uint32, value)
 
 
+def count_bits(word: Uint32) -> Uint32:
+    return asm("popc.b32 $0, $1;", Uint32, word)
+
+
 def minimum(a: Uint32, b: Uint32 | int) -> Uint32:
     return asm("min.u32 $0, $1, $2;", Uint32, a, b)
 

@@ -51,6 +51,11 @@ def increment(address: Uint32, where: Boolean) -> None:
     only_where(where, "red.shared.add.u32 [$0], 1;", address)
 
 
+def set_bits(address: Uint32, bits: Uint32, where: Boolean) -> None:
+    """In a word, atomically."""
+    only_where(where, "red.shared.or.b32 [$0], $1;", address, bits)
+
+
 def copy_async(
     target: Uint32, source: Int64, nbytes: int, exists: Boolean | bool = True, where: Boolean | None = None
 ) -> None:

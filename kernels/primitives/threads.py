@@ -58,5 +58,15 @@ def load_indices(addresses: Sequence[tuple[Int64, Boolean]], wide: Int64, limit:
     return [pick(wanted & (high == 0) & (low < limit), low, NONE) for wanted, low, high in words]
 
 
-def exists(index: Uint32) -> Boolean:
-    return Int32(index) >= 0
+def index_address(address: Int64, field: Int64, i: Uint32) -> Int64:
+    return address + Int64(i) * (field >> 1)
+
+
+def index(address: Int64, field: Int64, i: Uint32, wanted: Boolean | bool = True) -> Uint32:
+    """Element `i` of a vector whose `index_field` the host gave. NONE if negative, or not below 2**31."""
+    entry = index_address(address, field, i), Boolean(wanted)
+    return load_indices([entry], field & 1, Uint32(1 << 31))[0]
+
+
+def exists(number: Uint32) -> Boolean:
+    return Int32(number) >= 0

@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Int64, Uint32
 
-from .ptx import asm, asm_many, pick
+from .ptx import asm, asm_many, count_bits, pick
 
 
 def _collective(code: str, kind: Any, *operands: Any) -> Any:
@@ -34,4 +34,4 @@ def count_equals(value: Uint32) -> tuple[Uint32, Uint32]:
     """How many lanes before this one have its value, and how many in all."""
     equals = _collective("match.any.sync.b32 $0, $1, -1;", Uint32, value)
     earlier = equals & asm("mov.u32 $0, %lanemask_lt;", Uint32)
-    return asm("popc.b32 $0, $1;", Uint32, earlier), asm("popc.b32 $0, $1;", Uint32, equals)
+    return count_bits(earlier), count_bits(equals)

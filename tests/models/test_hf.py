@@ -219,8 +219,8 @@ def test_dense_experts_beside_nvfp4_attention(tmp_path):
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
-@pytest.mark.parametrize("layer", ["experts", "embed_tokens"])
-def test_layers_that_are_not_linear_are_refused(tmp_path, dialect, layer):
+def test_embeddings_are_refused(tmp_path, dialect):
+    layer = "embed_tokens"
     write_folder(tmp_path, build("Mixtral", num_local_experts=2), dialect, lambda name: layer in name)
     with pytest.raises(ValueError, match=rf"safetensors: layer '.*{layer}.*plain nn\.Linear"):
         ck.hf.from_pretrained(tmp_path)

@@ -13,28 +13,60 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int64, Uint32, cute
 
 from ...primitives import memory, nvfp4, overlap
-from ...primitives.ptx import divide, example_geometry
+from ...primitives.ptx import divide, example_geometry, minimum, pick
+from ...primitives.threads import index
 from .config import STEP_K
 from .geometry import ARRANGE_THREADS, ArrangeGeometry
 
 
-def build(arch: str, tokens: int) -> tuple[Any, tuple[Any, ...]]:
+@cute.jit
+def _rows_of_group(
+    offsets: Int64, tile: Uint32, tokens: cutlass.Constexpr[int], g: ArrangeGeometry
+) -> tuple[Uint32, Uint32]:
+    """The tile's first row, and the end of its expert's."""
+    expert, span = Uint32(0), Uint32(g.experts)
+    while span > 1:
+        half = span // 2
+        expert += pick(
+            first_tile(offset_of(offsets, expert + half, g), expert + half, tokens) <= tile, half, 0
+        )
+        span -= half
+    start, end = (offset_of(offsets, each, g) for each in (expert, expert + 1))
+    first = first_tile(start, expert, tokens)
+    return pick(first <= tile, start + (tile - first) * tokens, end), end
+
+
+def offset_of(offsets: Int64, expert: Uint32, g: Any) -> Uint32:
+    """Within the rows, whatever the tensor holds."""
+    return minimum(index(offsets, g.offset_index, expert), Uint32(g.tokens))
+
+
+def first_tile(offset: Uint32, expert: Uint32, tokens: int) -> Uint32:
+    """Where rows are grouped, an expert's tiles start here. That leaves room for each one's last part."""
+    return offset // tokens + expert
+
+
+def build(arch: str, tokens: int, grouped: bool = False) -> tuple[Any, tuple[Any, ...]]:
     @cute.kernel
-    def arrange_activations(x: Int64, arranged: Int64, geometry: ArrangeGeometry) -> None:
+    def arrange_activations(x: Int64, arranged: Int64, offsets: Int64, geometry: ArrangeGeometry) -> None:
         # The kernel that follows is ours, and can't finish before this one.
         overlap.release_next(arch)
-        index = Uint32(cute.arch.block_idx()[0]) * ARRANGE_THREADS + Uint32(cute.arch.thread_idx()[0])
-        word, token, step = index % 4, index // 4 % tokens, index // (4 * tokens)
+        thread = Uint32(cute.arch.block_idx()[0]) * ARRANGE_THREADS + Uint32(cute.arch.thread_idx()[0])
+        word, token, step = thread % 4, thread // 4 % tokens, thread // (4 * tokens)
         tile = divide(step, geometry.steps_multiplier, geometry.steps_shift)
         row, k = tile * tokens + token, (step - tile * Uint32(geometry.steps)) * STEP_K + word * 8
-        source = x + Int64(row) * geometry.x_row + Int64(2 * k)
+        end = Uint32(geometry.tokens)
         overlap.await_inputs(arch)
+        if cutlass.const_expr(grouped):
+            first, end = _rows_of_group(offsets, tile, tokens, geometry)
+            row = first + token
+        source = x + Int64(row) * geometry.x_row + Int64(2 * k)
         lanes = [
             nvfp4.in_pair_order(
                 memory.load(
                     source + 64 * t,
                     16,
-                    where=(row < Uint32(geometry.tokens)) & (k + 32 * t < Uint32(geometry.k)),
+                    where=(row < end) & (k + 32 * t < Uint32(geometry.k)),
                 )
             )
             for t in range(4)
@@ -46,9 +78,11 @@ def build(arch: str, tokens: int) -> tuple[Any, tuple[Any, ...]]:
             )
 
     @cute.jit
-    def launch(x: Int64, arranged: Int64, geometry: ArrangeGeometry, stream: CUstream) -> None:
-        arrange_activations(x, arranged, geometry).launch(
+    def launch(
+        x: Int64, arranged: Int64, offsets: Int64, geometry: ArrangeGeometry, stream: CUstream
+    ) -> None:
+        arrange_activations(x, arranged, offsets, geometry).launch(
             grid=[geometry.blocks], block=[ARRANGE_THREADS], stream=stream, use_pdl=True
         )
 
-    return launch, (Int64(0), Int64(0), example_geometry(ArrangeGeometry))
+    return launch, (*[Int64(0)] * 3, example_geometry(ArrangeGeometry))

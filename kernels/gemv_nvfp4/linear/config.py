@@ -77,7 +77,7 @@ class KernelConfig:
             "wgmma needs 8 or more tokens and a multiple of 4 row_warps": (
                 not self.wgmma or (self.tokens >= 8 and self.row_warps % 4 == 0)
             ),
-            "tokens * warp_rows is too large for this many threads": self._blocks_by_registers > 0,
+            "tokens * warp_rows is too large for this many threads": self.blocks_by_registers() > 0,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -95,11 +95,12 @@ class KernelConfig:
     def threads(self) -> int:
         return self.math_threads + WARP * self.copy_warps
 
-    @property
-    def _blocks_by_registers(self) -> int:
-        # A thread's sums, and what it needs to decode beside them.
-        registers = max(self.tokens, 8) * self.warp_rows // WARP + (
-            40 + self.warp_rows * 5 // 4 if self.wgmma else 32 + self.warp_rows
+    def blocks_by_registers(self, more: int = 0) -> int:
+        """For a thread's sums, what it needs to decode beside them, and `more`."""
+        registers = (
+            more
+            + max(self.tokens, 8) * self.warp_rows // WARP
+            + (40 + self.warp_rows * 5 // 4 if self.wgmma else 32 + self.warp_rows)
         )
         # Each of four schedulers has 16384 registers, and hands them out 8 to a thread.
         warps = 4 * (16384 // (WARP * 8 * ceil_div(registers, 8)))
@@ -107,7 +108,7 @@ class KernelConfig:
 
     def resident_blocks(self, shared_bytes: int) -> int:
         """How many fit on an SM whose blocks can have `shared_bytes`."""
-        return min(blocks_by_shared_memory(self.shared_bytes, shared_bytes), self._blocks_by_registers)
+        return min(blocks_by_shared_memory(self.shared_bytes, shared_bytes), self.blocks_by_registers())
 
     @property
     def scale_pitch(self) -> int:

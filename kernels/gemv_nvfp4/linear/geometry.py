@@ -39,3 +39,6 @@ class ArrangeGeometry(NamedTuple):
     steps: int
     steps_multiplier: int
     steps_shift: int
+    # Where the rows are grouped by expert.
+    experts: int
+    offset_index: int

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from ....runtime.arguments import PTX_TYPES, Input, is_aligned, is_dense, viewed
+from ....runtime.arguments import PTX_TYPES, Input, index_field, is_aligned, is_dense, viewed
 from ....runtime.compiler import KernelSpec
 from ....runtime.device import cuda_device
-from ....runtime.family import KernelFamily, ceil_div, reciprocal
+from ....runtime.family import KernelFamily, ceil_div, reciprocal, round_up
 from ....runtime.launch import Launcher, addresses
 from ....runtime.selection import select
 from ..convert.launch import spec as conversion
@@ -21,12 +22,16 @@ from .dense import Slabs
 from .geometry import ARRANGE_THREADS, ArrangeGeometry, Geometry
 
 
+def arranging_kernel(config: KernelConfig, grouped: bool) -> KernelSpec:
+    return KernelSpec("gemv_nvfp4.linear.arrange", (config.tokens, grouped))
+
+
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
     if config.dense:
         return [conversion("dequantize", problem.dtype)]
     compiled = dataclasses.replace(config, prefetch_k=0)  # That is a run-time value.
     product = KernelSpec("gemv_nvfp4.linear.mma", (compiled, problem.dtype, problem.aligned))
-    return [product, KernelSpec("gemv_nvfp4.linear.arrange", (config.tokens,))] if config.wgmma else [product]
+    return [product, arranging_kernel(config, False)] if config.wgmma else [product]
 
 
 FAMILY = KernelFamily(
@@ -58,6 +63,26 @@ def problem_of(x: Tensor, data: Tensor, scales: Tensor) -> Problem:
     tokens, k = x.shape
     aligned = k % 64 == 0 and is_aligned(data, 16) and is_aligned(scales, 4)
     return Problem(tokens, data.shape[0], k, PTX_TYPES[x.dtype], aligned)
+
+
+def plan_arranging(
+    x: Tensor, config: KernelConfig, tiles: int, device: torch.device, offsets: Tensor | None = None
+) -> Callable[[Tensor, Tensor | None], Tensor]:
+    """It takes x and, if its rows are grouped by expert, their offsets."""
+    steps = round_up(x.shape[1], config.stage_k) // STEP_K
+    size, experts = tiles * config.tokens * steps * STEP_K, 0 if offsets is None else len(offsets) - 1
+    blocks, x_row = size // (32 * ARRANGE_THREADS), 2 * x.stride(0)
+    geometry = ArrangeGeometry(
+        blocks, len(x), x.shape[1], x_row, steps, *reciprocal(steps), experts, index_field(offsets)
+    )
+    launch = Launcher(arranging_kernel(config, offsets is not None), device, geometry)
+
+    def arrange(x: Tensor, offsets: Tensor | None) -> Tensor:
+        arranged = x.new_empty(size)
+        launch(x.data_ptr(), arranged.data_ptr(), 0 if offsets is None else offsets.data_ptr())
+        return arranged
+
+    return arrange
 
 
 def plan(
@@ -118,25 +143,13 @@ def plan(
     if not config.wgmma and not copies:
         return launch
 
-    arranged_size, steps = token_tiles * config.tokens * padded_k, padded_k // STEP_K
-    if config.wgmma:
-        sizes = ArrangeGeometry(
-            arranged_size // (32 * ARRANGE_THREADS),
-            problem.tokens,
-            problem.k,
-            x_row,
-            steps,
-            *reciprocal(steps),
-        )
-        arrange = Launcher(kernels(problem, config)[1], x.device, sizes)
+    arrange = config.wgmma and plan_arranging(inputs[0].layout, config, token_tiles, x.device)
 
     def in_steps(x: Tensor, data: Tensor, scales: Tensor, *others: Tensor) -> None:
         if copies:
             x, data, scales = map(Input.readable, inputs, (x, data, scales))
-        if config.wgmma:
-            arranged = x.new_empty(arranged_size)
-            arrange(x.data_ptr(), arranged.data_ptr())
-            x = arranged
+        if arrange:
+            x = arrange(x, None)
         launch(*addresses(x, data, scales, *others))
 
     return in_steps

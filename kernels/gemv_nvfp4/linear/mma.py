@@ -4,15 +4,16 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from ....runtime.device import TYPICAL_DEVICES, WARP
-from ...primitives import floats, memory, nvfp4, overlap, shared
-from ...primitives.ptx import as_bits, as_float, divide, example_geometry, minimum, read_again
+from ...primitives import memory, overlap, shared
+from ...primitives.ptx import divide, example_geometry, minimum, read_again
+from . import results
 from .config import KernelConfig
 from .geometry import Geometry
 from .staging import Rows, Sources
-from .tile import TileProduct
+from .tile import Cursor, TileProduct
 
 
 class Addresses(NamedTuple):
@@ -66,17 +67,6 @@ class Linear:
         )
 
     @cute.jit
-    def prefetch(self, thread: Uint32, sources: Sources, k: Int32) -> None:
-        # A warp issues its lanes' requests one by one, so the rows are dealt out across the warps.
-        warps = self.config.threads // WARP
-        row = thread % WARP * warps + thread // WARP
-        if row < sources.data.rows:
-            data = memory.advance(sources.data.start, row, sources.data.stride)
-            memory.prefetch_range(data, data + Int64(k >> 1))
-            scales = memory.advance(sources.scales.start, row, sources.scales.stride)
-            memory.prefetch_range(scales, scales + Int64(k >> 4))
-
-    @cute.jit
     def stage_factors(
         self, thread: Uint32, at: Addresses, geometry: Geometry, tile: Tile, table: Uint32
     ) -> None:
@@ -85,35 +75,7 @@ class Linear:
             row = Int64(tile.row + thread)
             scale = memory.load(at.global_scale + row * geometry.global_scale_row, 4)[0]
             bias = memory.load(at.bias + row * geometry.bias_row, 2, where=at.bias != 0)[0]
-            shared.store(table + 8 * thread, [scale, as_bits(floats.unpack(bias, self.dtype)[0])])
-
-    def add_block(self, sums: list[Float32], at: Uint32, rank: Uint32 | None) -> list[Float32]:
-        config = self.config
-        for turn in range(config.k_warps):
-            part = shared.load(at + turn * config.tokens * config.sum_pitch, 16, cluster_rank=rank)
-            sums = [total + as_float(word) for total, word in zip(sums, part, strict=True)]
-        return sums
-
-    @cute.jit
-    def totals(self, at: Uint32) -> list[Float32]:
-        """Four rows of one token. Every launch adds the parts in this same order."""
-        config = self.config
-        sums = [Float32(0.0)] * 4
-        if cutlass.const_expr(config.split_k == 1):
-            sums = self.add_block(sums, at, None)
-        else:
-            # Eight loads at a time hide the latency, and more would spill.
-            for rank in cutlass.range(config.split_k, unroll=max(1, 8 // config.k_warps)):
-                sums = self.add_block(sums, at, Uint32(rank))
-        return sums
-
-    def results(self, ring: Uint32, token: Uint32, row: Uint32) -> list[Uint32]:
-        """Four rows of one token, as two pairs."""
-        values = []
-        for i, total in enumerate(self.totals(ring + token * self.config.sum_pitch + 4 * row)):
-            scale, bias = map(as_float, shared.load(ring + self.config.factors_offset + 8 * (row + i), 8))
-            values.append(total * scale * Float32(2.0 ** nvfp4.PAIR_EXPONENT[self.dtype]) + bias)
-        return [floats.pack(values[i], values[i + 1], self.dtype) for i in (0, 2)]
+            results.keep_factors(table + 8 * thread, scale, bias, self.dtype)
 
     @cute.jit
     def store(self, at: Addresses, geometry: Geometry, ring: Uint32) -> None:
@@ -127,18 +89,14 @@ class Linear:
             Int32(first), Int32(tile.tokens * quads), config.math_threads * config.split_k, unroll=1
         ):
             token, row = Uint32(index) // quads, Uint32(index) % quads * 4
-            pairs = self.results(ring, token, row)
+            sums = results.totals(ring + token * config.sum_pitch + 4 * row, config.k_warps, config)
+            values = results.scaled(sums, ring + config.factors_offset + 8 * row, self.dtype)
             target = (
                 at.out
                 + Int64(tile.token + token) * geometry.out_token
                 + Int64(tile.row + row) * geometry.out_row
             )
-            if (row + 4 <= tile.rows) & (target & 7 == 0) & (geometry.out_row == 2):
-                memory.store(target, pairs, 8)
-            else:
-                for i in cutlass.range_constexpr(4):
-                    if row + i < tile.rows:
-                        memory.store(target + i * geometry.out_row, [pairs[i // 2] >> (i % 2 * 16)], 2)
+            results.store(target, values, self.dtype, row, tile.rows, geometry.out_row)
 
     @cute.kernel
     def linear_nvfp4(self, at: Addresses, geometry: Geometry) -> None:
@@ -148,21 +106,22 @@ class Linear:
         tile, sources = self.locate(at, geometry, block)
         if cutlass.const_expr(overlap.supported(self.arch)):
             if block < Uint32(geometry.prefetch_blocks):
-                self.prefetch(thread, sources, cutlass.min(sources.k, Int32(geometry.prefetch_k)))
+                self.product.prefetch(thread, sources, cutlass.min(sources.k, Int32(geometry.prefetch_k)))
         self.product.init(thread, ring)
         warp = Uint32(cute.arch.make_warp_uniform(Int32(thread // WARP)))
         if warp < config.math_threads // WARP:
             overlap.await_inputs(self.arch)
             overlap.release_next(self.arch)
             self.stage_factors(thread, at, geometry, tile, ring + config.factors_offset)
-            self.product.multiply(thread, warp, sources, ring)
+            self.product.multiply(thread, warp, sources, ring, Cursor.first(), ring)
             if cutlass.const_expr(config.split_k == 1):
                 self.product.math_barrier()
             else:
                 shared.cluster_barrier()
             self.store(at, geometry, ring)
         else:
-            self.product.copy(thread - config.math_threads, sources, ring)
+            self.product.copy(thread - config.math_threads, sources, ring, Cursor.first())
+            self.product.finish_copies()
             if cutlass.const_expr(config.split_k > 1):
                 shared.cluster_barrier()
         # A block's shared memory must outlive the others' reads of it.

@@ -8,6 +8,7 @@ from cutlass import Int32, Int64, Uint32, cute
 
 from ....runtime.device import WARP
 from ...primitives import mbarrier, memory, shared
+from ...primitives.ptx import minimum, pick
 from ..config import BLOCK
 from .config import KernelConfig
 
@@ -19,13 +20,44 @@ class Rows(NamedTuple):
     stride: Uint32
     rows: Uint32
 
+    def at(self, row: Uint32) -> Int64:
+        return memory.advance(self.start, row, self.stride)
+
+
+class Halves(NamedTuple):
+    """Two pieces of as many rows. The second lies `jump` bytes later than if it followed the first."""
+
+    start: Int64
+    stride: Uint32
+    rows: Uint32
+    jump: Int64
+
+    def at(self, row: Uint32) -> Int64:
+        return memory.advance(pick(2 * row < self.rows, self.start, self.start + self.jump), row, self.stride)
+
+
+class Listed(NamedTuple):
+    """The rows whose `numbers` are in shared memory."""
+
+    start: Int64
+    stride: Uint32
+    rows: Uint32
+    numbers: Uint32
+
+    def at(self, row: Uint32) -> Int64:
+        number = shared.load(self.numbers + 4 * minimum(row, self.rows - 1), 4)[0]
+        return memory.advance(self.start, number, self.stride)
+
+
+AnyRows = Rows | Halves | Listed
+
 
 class Sources(NamedTuple):
     """Each starts at the block's first row or token, and at the start of its range of K."""
 
-    data: Rows
-    scales: Rows
-    x: Rows  # For `wgmma`, only `start` counts: the stages lie there ready-made, one after another.
+    data: AnyRows
+    scales: AnyRows
+    x: AnyRows  # For `wgmma`, only `start` counts: the stages lie there ready-made, one after another.
     k: Int32
 
 
@@ -52,7 +84,7 @@ class Stage:
         self,
         thread: Uint32,
         stage: Uint32,
-        source: Rows,
+        source: AnyRows,
         shape: tuple[int, int, int],
         window: tuple[Int32, Int32],
         offset_of: Callable[[Uint32, Uint32], Uint32],
@@ -73,6 +105,8 @@ class Stage:
             source.start + Int64(Uint32(skipped) + first_column), first_row, source.stride
         )
         for i in range(0, rows, step):
+            if not isinstance(source, Rows):
+                address = source.at(first_row + i) + Int64(Uint32(skipped) + first_column)
             early = Int32(address & 3) if misaligned else 0
             for j in range(0, row_bytes + piece * misaligned, lanes * piece):
                 left = length - skipped - Int32(first_column) - j + early
@@ -88,10 +122,12 @@ class Stage:
             address += Int64(source.stride) * step
 
     @cute.jit
-    def _copy_last_scales(self, thread: Uint32, stage: Uint32, source: Rows, k: Int32, length: Int32) -> None:
+    def _copy_last_scales(
+        self, thread: Uint32, stage: Uint32, source: AnyRows, k: Int32, length: Int32
+    ) -> None:
         """The word that each row ends in, byte by byte, since the rest of it may lie outside the tensor."""
         for row in cutlass.range(Int32(thread), Int32(source.rows), WARP * self.config.copy_warps, unroll=1):
-            start = memory.advance(source.start, Uint32(row), source.stride) + Int64(k >> 4)
+            start = source.at(Uint32(row)) + Int64(k >> 4)
             end = Uint32(start & 3) + Uint32((length - k) >> 4)
             column, count = end // 4 * 4, end % 4
             if (count > 0) & (column <= self.config.stage_k // BLOCK):

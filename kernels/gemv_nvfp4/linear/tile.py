@@ -8,10 +8,10 @@ keeps 32 consecutive weights of a row, and it is the activations that are put in
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ....runtime.device import WARP
-from ...primitives import mbarrier, mma, nvfp4, overlap, shared
+from ...primitives import mbarrier, memory, mma, nvfp4, overlap, shared
 from ...primitives.ptx import as_bits, pick
 from ..config import BLOCK
 from .config import STEP_K, KernelConfig
@@ -32,6 +32,10 @@ class Cursor(NamedTuple):
 
     slot: Uint32
     lap: Uint32  # 0 or 1.
+
+    @classmethod
+    def first(cls) -> "Cursor":
+        return cls(Uint32(0), Uint32(0))
 
 
 class TileProduct:
@@ -62,9 +66,21 @@ class TileProduct:
         cute.arch.barrier()
 
     @cute.jit
-    def copy(self, thread: Uint32, sources: Sources, ring: Uint32) -> None:
-        """The copying warps' loop."""
-        k, cursor = Int32(0), Cursor(Uint32(0), Uint32(0))
+    def prefetch(self, thread: Uint32, sources: Sources, k: Int32) -> None:
+        """Asks L2 for the first `k` columns of the weights. All of the block's threads call it."""
+        # A warp issues its lanes' requests one by one, so the rows are dealt out across the warps.
+        warps = self.config.threads // WARP
+        row = thread % WARP * warps + thread // WARP
+        if row < sources.data.rows:
+            data = sources.data.at(row)
+            memory.prefetch_range(data, data + Int64(k >> 1))
+            scales = sources.scales.at(row)
+            memory.prefetch_range(scales, scales + Int64(k >> 4))
+
+    @cute.jit
+    def copy(self, thread: Uint32, sources: Sources, ring: Uint32, cursor: Cursor) -> Cursor:
+        """The copying warps' loop. After their last tile they must `finish_copies`."""
+        k = Int32(0)
         while k < sources.k:
             stage, full, free = self._slot(ring, cursor)
             mbarrier.wait(free, cursor.lap ^ 1, self.arch)
@@ -73,7 +89,10 @@ class TileProduct:
             self.stage.fill(thread, sources, k, stage, full)
             k += self.config.stage_k
             cursor = self._next(cursor)
-        # The warp must outlive its copies.
+        return cursor
+
+    def finish_copies(self) -> None:
+        """A warp must outlive its copies."""
         shared.commit_copies()
         shared.await_copies(0)
 
@@ -84,7 +103,7 @@ class TileProduct:
         if self.stage.aligned:
             packed = shared.load(address, 2)[0]
         else:
-            address += (Uint32(sources.scales.start) + row * sources.scales.stride) % 4
+            address += Uint32(sources.scales.at(row)) % 4
             packed = shared.load(address, 1)[0] + shared.load(address + 1, 1)[0] * 256
         return nvfp4.pair_scales(packed, self.dtype, self.arch)
 
@@ -149,14 +168,16 @@ class TileProduct:
         return [value for tile in tiles for value in tile]
 
     @cute.jit
-    def multiply(self, thread: Uint32, warp: Uint32, sources: Sources, ring: Uint32) -> None:
-        """The other warps' loop. It leaves their sums where the stages were, as [turn][token][row]."""
+    def multiply(
+        self, thread: Uint32, warp: Uint32, sources: Sources, ring: Uint32, cursor: Cursor, parts: Uint32
+    ) -> Cursor:
+        """The other warps' loop. When all are done, they put their sums in `parts`: [turn][token][row]."""
         config = self.config
         group = thread % WARP // 4
         row = warp % config.row_warps * config.warp_rows + group
         place = Place(row, warp // config.row_warps, thread % 4, group % config.tokens)
         sums = [Float32(0.0)] * (self.tile_sums * config.warp_rows // 16)
-        done, cursor = Int32(0), Cursor(Uint32(0), Uint32(0))
+        done = Int32(0)
         while done < sources.k:
             stage, full, free = self._slot(ring, cursor)
             mbarrier.wait(full, cursor.lap, self.arch)
@@ -166,10 +187,11 @@ class TileProduct:
             cursor = self._next(cursor)
 
         self.math_barrier()
-        at = ring + (place.turn * config.tokens + 2 * place.lane) * config.sum_pitch + 4 * row
+        at = parts + (place.turn * config.tokens + 2 * place.lane) * config.sum_pitch + 4 * row
         for first in cutlass.range_constexpr(0, len(sums), 4):
             tile, within = divmod(first, self.tile_sums)
             for i in cutlass.range_constexpr(4):
                 token, below = 2 * within + i % 2, 16 * tile + i // 2 * 8
                 if 2 * place.lane + token < config.tokens:
                     shared.store(at + (token * config.sum_pitch + 4 * below), [as_bits(sums[first + i])])
+        return cursor
