@@ -24,28 +24,30 @@ def cublas_bf16(cycle: Cycle) -> list[Launch]:
     ]
 
 
-def _humming(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
+def humming_layer(weight: ck.NVFP4Tensor, x: Tensor, kind: str = "dense") -> Callable[..., Tensor]:
+    """For as many rows as `x` has. `weight` may be a stack of experts."""
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    os.environ["HUMMING_TEST_TUNING_SOURCE"] = (
-        ""  # Under pytest it would otherwise choose as in its own tests.
-    )
+    # Under pytest it would otherwise choose as in its own tests.
+    os.environ["HUMMING_TEST_TUNING_SOURCE"] = ""
     config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-    n, k = weight.shape
+    *experts, n, k = weight.shape
+    options = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "num_experts": sum(experts) or None}
     with torch.device("cuda"):
-        layer = HummingLayer(n, k, config, pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=x.dtype)
-    stored = {
-        "weight": weight.data,
-        "weight_scale": weight.scales,
-        "weight_scale_2": weight.global_scale[None],
-    }
-    layer.load_from_tensors(stored)
+        layer = HummingLayer(n, k, config, torch_dtype=x.dtype, **options)
+    factors = weight.global_scale.reshape(*experts, 1)
+    layer.load_from_tensors({"weight": weight.data, "weight_scale": weight.scales, "weight_scale_2": factors})
     layer.transform()
     # Its own choice for this many tokens. Left to itself it would compile those for every count.
-    choices = get_heuristics_config(layer.humming_config)
+    choices = get_heuristics_config(layer.humming_config, gemm_type=kind)
     choice = next(config for least, most, config in choices if least < len(x) <= most)
-    return functools.partial(layer, x, tuning_config=json.dumps(choice))
+    compute = json.dumps({"gemm_type": kind}) if experts else None
+    return functools.partial(layer, tuning_config=json.dumps(choice), compute_config=compute)
+
+
+def _humming(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:
+    return functools.partial(humming_layer(weight, x), x)
 
 
 def _quack(x: Tensor, weight: ck.NVFP4Tensor) -> Launch:

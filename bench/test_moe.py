@@ -71,11 +71,15 @@ def test_eight_ranks_on_one_gpu(recorder, tokens, step):
     if step.endswith("buffer"):
         rows = [ep.combine_buffer(d).copy_(d.rows) for ep, d in zip(ranks.ranks, ds, strict=True)]
 
+    # Each rank has an eighth of the GPU, as the heuristics expect it to have a whole one.
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    share = ck.MoeConfig(sms // 2, 4)
+
     def dispatch(rank, ep):
-        ds[rank] = ep.dispatch(*inputs[rank])
+        ds[rank] = ep.dispatch(*inputs[rank], config=share if tokens < 64 else ck.MoeConfig(sms // 8, 32))
 
     def combine(rank, ep):
-        ep.combine(rows[rank], ds[rank], weights, out=outs[rank])
+        ep.combine(rows[rank], ds[rank], weights, out=outs[rank], config=share)
 
     call = dispatch if step == "dispatch" else combine
     replay, _ = ranks.captured(lambda rank, ep: [call(rank, ep) for _ in range(repeats)])

@@ -4,6 +4,7 @@ A thread keeps to its channels over several tiles, and writes its sums to a part
 adds the parts up, so nothing depends on the order in which blocks run.
 """
 
+import math
 from typing import Any
 
 import cutlass
@@ -20,13 +21,15 @@ from . import context, views
 from . import taps as filters
 from .geometry import Geometry, Variant
 from .taps import Filter, add_where, same_sequence
-from .tiles import ChannelsLast, Tile, inside, tiling
+from .tiles import ChannelsLast, Tile, Tiling, is_interior, tiling
 from .views import Tensors, Values, view
 
 
 class Backward:
     def __init__(self, arch: str, v: Variant) -> None:
         self.arch, self.v, self.tiles = arch, v, tiling(v)
+        # A tile at a row's end goes in short pieces, or its tests would decide how many registers all need.
+        self.edges = ChannelsLast(v._replace(tokens=math.gcd(v.tokens, 4)))
         # With contiguous tokens, a warp's lanes take turns at one part's tiles.
         self.lanes = 1 if v.layout == "last" else WARP
 
@@ -70,9 +73,11 @@ class Backward:
         if tile.token <= 0:
             self._store_history(at, tile, taps, slopes, ids, g)
 
-    def step(self, at: Tensors, tile: Tile, taps: Filter, sums: list[Float32], g: Geometry) -> list[Float32]:
+    def step(
+        self, tiles: Tiling, at: Tensors, tile: Tile, taps: Filter, sums: list[Float32], g: Geometry
+    ) -> list[Float32]:
         """`sums` has each channel's taps and then its bias."""
-        v, tiles, sums = self.v, self.tiles, list(sums)
+        v, sums = tiles.v, list(sums)
         x, dy = (
             tiles.fetch(at, "x", tile, v.halo, v.halo * v.silu, g),
             tiles.fetch(at, "dy", tile, 0, v.halo, g),
@@ -80,13 +85,16 @@ class Backward:
         ids = context.sequence_ids(tiles, at, tile, v.halo, g)
         keep_order()
         window, slopes = context.with_history(tiles, tiles.values(x, g), at, tile, g), tiles.values(dy, g)
-        live = [inside(tile.token + t, g) for t in range(len(slopes))]
+        live: list[Any] = [tiles.inside(tile.token + t, g) for t in range(len(slopes))]
         if ids is not None:
             live = [within & exists(id) for within, id in zip(live, ids[v.halo :], strict=True)]
         if v.silu:
             for t, token in enumerate(filters.convolve(taps, window, v, ids)):
                 slopes[t] = [a * activation.silu_slope(b) for a, b in zip(slopes[t], token, strict=True)]
-        slopes = [[pick(counts, a, 0.0) for a in token] for counts, token in zip(live, slopes, strict=True)]
+        if not tiles.interior:
+            slopes = [
+                [pick(counts, a, 0.0) for a in token] for counts, token in zip(live, slopes, strict=True)
+            ]
         for t in range(v.tokens):
             for k, inputs in enumerate([*window[t : t + v.width], [Float32(1.0)] * v.channels]):
                 same = same_sequence(ids, t + min(k, v.halo), t + v.halo)
@@ -100,17 +108,20 @@ class Backward:
             self.store_history(at, tile, taps, slopes, ids, g)
         return sums
 
-    def store_sums(self, me: Place, part: Int64, channel: Uint32, sums: list[Float32]) -> None:
-        each = self.v.width + 1
-        first = memory.advance(part, channel, 4 * each)
+    def store_sums(self, me: Place, part: Int64, channel: Uint32, sums: list[Float32], g: Geometry) -> None:
+        """A part is [tap, and then the bias][channel]."""
+        each, first = self.v.width + 1, memory.advance(part, channel, 4)
         if self.lanes == 1:
-            views.store(first, sums, "f32")
+            for k in range(each):
+                views.store(memory.advance(first, Uint32(g.channels), 4 * k), sums[k::each], "f32")
             return
         for start in range(0, len(sums), WARP):
             some = sums[start : start + WARP]
             padding = [Float32(0.0)] * (power_of_two_at_least(len(some)) - len(some))
             index = start + me.lane
-            target = memory.advance(first, index // each * (self.v.spacing * each) + index % each, 4)
+            target = memory.advance(
+                first, index // each * self.v.spacing + index % each * Uint32(g.channels), 4
+            )
             views.store(target, [scatter_sums(some + padding, me.lane, WARP)], "f32", me.lane < len(some))
 
     @cute.kernel
@@ -132,8 +143,17 @@ class Backward:
             for index in cutlass.range(Int32(first), Int32(stop), self.lanes, unroll=1):
                 if (Uint32(g.read_ahead) != 0) & (Uint32(index) + self.lanes < stop):
                     self.prefetch(at, self.tile(at, group, Uint32(index) + self.lanes, g), g)
-                sums = self.step(at, self.tile(at, group, Uint32(index), g), taps, sums, g)
-            self.store_sums(me, parts + Int64(part) * g.channels * (4 * self.v.width + 4), tile.channel, sums)
+                own = self.tile(at, group, Uint32(index), g)
+                if cutlass.const_expr(not self.v.has_interior_path):
+                    sums = self.step(self.tiles, at, own, taps, sums, g)
+                elif is_interior(own, self.v, self.v.halo, g):
+                    sums = self.step(ChannelsLast(self.v, interior=True), at, own, taps, sums, g)
+                else:
+                    for t in cutlass.range(0, self.v.tokens, self.edges.v.tokens, unroll=1):
+                        sums = self.step(self.edges, at, own._replace(token=own.token + t), taps, sums, g)
+            self.store_sums(
+                me, parts + Int64(part) * g.channels * (4 * self.v.width + 4), tile.channel, sums, g
+            )
 
     @cute.jit
     def launch(

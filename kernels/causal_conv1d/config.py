@@ -9,6 +9,8 @@ from ...runtime.family import check_field_types, power_of_two_at_least
 
 MAX_WIDTH, MAX_WARPS = 32, 8
 VECTOR_BYTES = 16
+# A warp that adds up partial gradients loads so many at once.
+PARTS_AT_A_TIME = 16
 # "last": a token's channels are contiguous. It also serves any strides, with one channel for each thread.
 # "first": a channel's tokens are contiguous, in rows of whole, aligned vectors. "ragged": in other rows.
 LAYOUTS = ("last", "first", "ragged")

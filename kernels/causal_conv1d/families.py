@@ -26,7 +26,7 @@ def _usual_rolling(p: Problem, layout: str) -> Rolling:
 
 def _forward_kernels(p: Problem, config: KernelConfig) -> list[KernelSpec]:
     v = variant_of(p, config)._replace(
-        varlen=p.varlen, rolling=_usual_rolling(p, "last") if p.varlen else None
+        varlen=p.varlen, staged=p.varlen, rolling=_usual_rolling(p, "last") if p.varlen else None
     )
     return [KernelSpec("causal_conv1d.forward", (v,))]
 
@@ -36,13 +36,13 @@ def _update_kernels(p: Problem, config: KernelConfig) -> list[KernelSpec]:
     return [KernelSpec("causal_conv1d.update", (v,))]
 
 
-def totals_kernel(v: Variant, lanes: int) -> KernelSpec:
-    return KernelSpec("causal_conv1d.totals", (v.width, v.weights, v.bias, lanes))
+def totals_kernel(v: Variant) -> KernelSpec:
+    return KernelSpec("causal_conv1d.totals", (v.width, v.weights, v.bias))
 
 
 def _backward_kernels(p: Problem, config: KernelConfig) -> list[KernelSpec]:
     v = variant_of(p, config)
-    return [KernelSpec("causal_conv1d.backward", (v,)), *(totals_kernel(v, lanes) for lanes in (1, 4, 16))]
+    return [KernelSpec("causal_conv1d.backward", (v,)), totals_kernel(v)]
 
 
 def _family(

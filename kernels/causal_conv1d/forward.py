@@ -8,15 +8,16 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from ..primitives import memory, overlap, threads
 from ..primitives.ptx import divisor_count, example_geometry, keep_order, minimum, pick, split_index
 from ..primitives.threads import Place, exists
 from . import context, packing, taps, views
+from .config import MAX_WIDTH
 from .geometry import Geometry, Variant
 from .rolling import Roller, Sequence
-from .tiles import Tile, tiling
+from .tiles import ChannelsLast, Tile, Tiling, is_interior, tiling
 from .views import Tensors, view
 
 
@@ -26,7 +27,7 @@ class Forward:
         if v.rolling is not None:
             channels = v.channels if v.layout == "last" else 1
             head = v._replace(layout="last", channels=channels, tokens=min(max(v.halo, 2), 4))
-            self.roller = Roller(head, gives_results=v.varlen)
+            self.roller = Roller(head, heads_only=True, gives_results=v.varlen)
 
     def prefetch(self, at: Tensors, tile: Tile, g: Geometry) -> None:
         self.tiles.prefetch(view(at, "x", tile.row, tile.channel, g), tile, g)
@@ -36,14 +37,16 @@ class Forward:
             memory.prefetch_line(threads.index_address(at.positions, g.position_index, sequence))
             memory.prefetch_line(threads.index_address(at.slots, g.slot_index, sequence), at.slots != 0)
 
-    def convolve(self, at: Tensors, tile: Tile, g: Geometry) -> None:
-        v, tiles = self.v, self.tiles
+    def convolve(self, tiles: Tiling, at: Tensors, tile: Tile, g: Geometry) -> None:
+        v = self.v
         x, weights = tiles.fetch(at, "x", tile, v.halo, 0, g), taps.fetch_filter(at, tile.channel, v)
         ids = context.sequence_ids(tiles, at, tile, 0, g)
         keep_order()
         live, wanted = [None] * v.tokens if ids is None else [exists(id) for id in ids[v.halo :]], None
+        if v.staged:
+            packing.stage(threads.place(), at, g)
         if v.varlen:
-            live, wanted = packing.token_kinds(at, tile.token, v.tokens, v.halo, g)
+            live, wanted = packing.token_kinds(at, tile.token, v, g)
         window = context.with_history(tiles, tiles.values(x, g), at, tile, g)
         sums = taps.convolve(taps.filter_of(weights), window, v, ids)
         results = [taps.activated(token, v, counts) for token, counts in zip(sums, live, strict=True)]
@@ -82,8 +85,17 @@ class Forward:
             self.prefetch(at, tile, g)
         overlap.await_inputs(self.arch)
         overlap.release_next(self.arch)
-        if wanted:
-            self.convolve(at, tile, g)
+        if cutlass.const_expr(self.v.staged):
+            # Spare threads help with the staging, and have a tile that is past the row's end.
+            spare = Tile(Uint32(0), Uint32(0), Int32(2**30 + MAX_WIDTH))
+            self.convolve(self.tiles, at, Tile._make(map(pick, [wanted] * 3, tile, spare)), g)
+        elif cutlass.const_expr(self.v.has_interior_path):
+            if wanted & is_interior(tile, self.v, 0, g):
+                self.convolve(ChannelsLast(self.v, interior=True), at, tile, g)
+            elif wanted:
+                self.convolve(self.tiles, at, tile, g)
+        elif wanted:
+            self.convolve(self.tiles, at, tile, g)
 
     @cute.kernel
     def conv1d_forward(self, at: Tensors, g: Geometry) -> None:
@@ -97,8 +109,15 @@ class Forward:
 
     @cute.jit
     def start(self, at: Tensors, g: Geometry, stream: CUstream) -> None:
+        shared_bytes = 4 * Int32(g.sequences) + 4 if cutlass.const_expr(self.v.staged) else 0
         threads.start(
-            self.conv1d_forward(at, g), self.arch, g.blocks, g.warps, stream, most_warps=self.v.sm_warps
+            self.conv1d_forward(at, g),
+            self.arch,
+            g.blocks,
+            g.warps,
+            stream,
+            shared_bytes,
+            most_warps=self.v.sm_warps,
         )
 
     @cute.jit

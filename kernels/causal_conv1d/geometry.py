@@ -38,10 +38,19 @@ class Variant(NamedTuple):
     history: str | None = None
     rolling: Rolling | None = None
     varlen: bool = False
+    # Whether a block keeps the packed sequences' starts in shared memory.
+    staged: bool = False
+    # Whether tokens may be 2**32 bytes or more apart.
+    far: bool = False
 
     @property
     def halo(self) -> int:
         return self.width - 1
+
+    @property
+    def has_interior_path(self) -> bool:
+        """A second copy of the code, without tests, for tiles that are clear of a row's ends."""
+        return self.layout == "last" and self.width <= 8 and not (self.seq_idx or self.history or self.varlen)
 
     @property
     def spacing(self) -> int:

@@ -13,11 +13,13 @@ from ...runtime.family import KernelFamily, ceil_div, divisor, power_of_two_at_l
 from ...runtime.launch import Launcher, addresses
 from ...runtime.selection import select
 from . import families, layouts, selector
-from .config import VECTOR_BYTES, KernelConfig, Problem
+from .config import PARTS_AT_A_TIME, VECTOR_BYTES, KernelConfig, Problem
 from .geometry import Geometry, Variant
 
 # With several tokens in an update, a thread loads so many at a time.
 _UPDATE_TOKENS = 4
+# With more, every block would spend longer on loading their starts than on a search.
+_STAGED_SEQUENCES = 1025
 
 
 class Operands(NamedTuple):
@@ -108,7 +110,8 @@ class _Grid:
 
     def launcher(self, kernel: str, blocks: int, **fields: int) -> Callable[..., None]:
         """A Launcher, or else a function of the same tensors that first copies the weight or the bias."""
-        o, spec = self.operands, KernelSpec(f"causal_conv1d.{kernel}", (self.variant,))
+        far = any({**self.fields, **fields}.get(f"{name}_token", 0) >= 2**32 for name in ("x", "y", "dy"))
+        o, spec = self.operands, KernelSpec(f"causal_conv1d.{kernel}", (self.variant._replace(far=far),))
         _check_count("threads", blocks * self.config.threads, 31)
         launch = Launcher(spec, o.x.device, Geometry(blocks=blocks, **self.fields, **fields))
         weight, bias = (
@@ -149,7 +152,7 @@ def plan_packed(
 ) -> Callable[..., None]:
     """It takes x, weight, bias, these four tensors, and y."""
     grid = _Grid(families.FORWARD, layouts.tile_problem(o.weight, o.silu, o.x, o.y, varlen=True), o)
-    grid.variant = grid.variant._replace(varlen=True)
+    grid.variant = grid.variant._replace(varlen=True, staged=len(starts) <= _STAGED_SEQUENCES)
     return grid.launcher(
         "forward",
         grid.blocks_for(grid.tiles) + grid.add_rolling("shift", states, states, len(starts) - 1),
@@ -173,10 +176,9 @@ def plan_update(
 
 
 def _totals(v: Variant, channels: int, parts: int, device: torch.device) -> Launcher:
-    lanes = 1 if parts <= 16 else 4 if parts <= 128 else 16
-    blocks = ceil_div(channels * (v.width + 1) * lanes, 4 * WARP)
-    geometry = Geometry(blocks=blocks, warps=4, channels=channels, parts=divisor(parts))
-    return Launcher(families.totals_kernel(v, lanes), device, geometry)
+    blocks, warps = ceil_div(channels * (v.width + 1), WARP), min(ceil_div(parts, PARTS_AT_A_TIME), 16)
+    geometry = Geometry(blocks, warps, channels=channels, groups=divisor(channels), parts=divisor(parts))
+    return Launcher(families.totals_kernel(v), device, geometry)
 
 
 def plan_backward(
@@ -187,9 +189,7 @@ def plan_backward(
     grid.add_context(seq_idx, initial)
     v, channels, lanes = grid.variant, o.x.shape[1], 1 if grid.variant.layout == "last" else WARP
     _check_count("tiles of a channel", grid.tiles, 30)
-    steps = min(grid.config.steps, 2**20) or selector.backward_steps(
-        grid.tiles, grid.groups, v.layout, grid.gpu
-    )
+    steps = min(grid.config.steps, 2**20) or selector.backward_steps(grid.tiles, grid.groups, v, grid.gpu)
     parts, fields = ceil_div(grid.tiles, steps * lanes), _strides(dy=dy, new=dinitial)
     fields.update(
         steps=steps, read_ahead=grid.config.read_ahead, parts=divisor(parts), dy_bytes=byte_span(dy)
@@ -200,7 +200,7 @@ def plan_backward(
 
     def fill(*tensors: Tensor | None) -> None:
         dx, dweight, dbias, dinitial = tensors[6:]
-        sums = torch.empty((parts, channels, v.width + 1), dtype=torch.float32, device=device)
+        sums = torch.empty((parts, v.width + 1, channels), dtype=torch.float32, device=device)
         sweep(*tensors[:6], dx, dinitial, sums)
         totals(*addresses(sums, dweight, dbias))
 

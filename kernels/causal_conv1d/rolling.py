@@ -33,10 +33,10 @@ class Sequence(NamedTuple):
 
 
 class Roller:
-    def __init__(self, v: Variant, gives_results: bool = True) -> None:
+    def __init__(self, v: Variant, heads_only: bool = False, gives_results: bool = True) -> None:
         """A thread loads `v.tokens` at a time. With 1, that is all there are."""
         assert v.rolling is not None
-        self.v, self.rolling, self.gives_results = v, v.rolling, gives_results
+        self.v, self.rolling, self.heads_only, self.gives_results = v, v.rolling, heads_only, gives_results
 
     def fetch_column(self, source: View, state: State, column: Uint32, where: Boolean) -> Fetched:
         if state.layout == "last":
@@ -115,10 +115,9 @@ class Roller:
             ]
         return window
 
-    def _last_tokens(self, s: Sequence) -> Values:
-        count = self.rolling.columns
-        fetched = [self.fetch_token(s, s.length - count + j, s.live) for j in range(count)]
-        return [token.values() for token in fetched]
+    def _fetch_last_tokens(self, s: Sequence) -> list[Fetched]:
+        count = self.rolling.columns * self.heads_only
+        return [self.fetch_token(s, s.length - count + j, s.walked < s.length) for j in range(count)]
 
     def _drop_oldest(self, s: Sequence, window: Values) -> None:
         for j, values in enumerate(window[1:]):
@@ -127,7 +126,7 @@ class Roller:
     @cute.jit
     def run(self, s: Sequence, at: Tensors, channel: Uint32, g: Geometry) -> None:
         tokens, weights = self.fetch_tokens(s, Uint32(0)), filters.fetch_filter(at, channel, self.v)
-        state = self.fetch_window(s, g)
+        state, last_tokens = self.fetch_window(s, g), self._fetch_last_tokens(s)
         keep_order()
         taps, window = filters.filter_of(weights), self.window_of(state)
         if cutlass.const_expr(self.rolling.longer):
@@ -136,10 +135,11 @@ class Roller:
         if cutlass.const_expr(self.rolling.mode == "draft"):
             self._drop_oldest(s, window)
         window = self._step(s, taps, window, Uint32(0), tokens, g)
-        if cutlass.const_expr(self.v.tokens > 1):
+        if cutlass.const_expr(self.v.tokens > 1 and not (self.heads_only and self.v.tokens >= self.v.halo)):
             for first in cutlass.range(self.v.tokens, Int32(s.walked), self.v.tokens, unroll=1):
                 window = self._step(s, taps, window, Uint32(first), self.fetch_tokens(s, Uint32(first)), g)
+        if cutlass.const_expr(self.heads_only):
             if s.walked < s.length:
-                window = self._last_tokens(s)
+                window = [token.values() for token in last_tokens]
         if cutlass.const_expr(self.rolling.mode == "shift"):
             self.store_window(s, window, g)

@@ -6,6 +6,7 @@ import itertools
 from ...runtime.device import WARP, Device
 from ...runtime.family import ceil_div
 from .config import KernelConfig, Problem, vector_items
+from .geometry import Variant
 
 
 def _channels(problem: Problem, most: int, weights: int = 32) -> int:
@@ -28,10 +29,18 @@ def _unique(first: KernelConfig, others: list[KernelConfig]) -> list[KernelConfi
 
 
 def forward_heuristic(problem: Problem, device: Device) -> KernelConfig:
+    items = vector_items(problem.dtype)
     if problem.layout != "last":
-        return _tile(problem, device, KernelConfig(_channels(problem, 2), vector_items(problem.dtype)))
-    channels = _channels(problem, 4)
-    return _tile(problem, device, KernelConfig(channels, 16 if channels == 1 else 8))
+        wide = problem.layout == "first" and problem.width <= 4
+        return _tile(problem, device, KernelConfig(_channels(problem, 4 if wide else 2), items))
+    channels = _channels(problem, items // 2, 16)
+    # Rows that aren't whole vectors share sectors between warps, which should write them together.
+    across = 1 if problem.vector == items else 4
+    long = items == 8 and problem.tokens * problem.channels >= 2**15 * device.sm_count
+    config = KernelConfig(
+        channels, 16 if long else 8, warps_across=across, sm_warps=16 if problem.varlen else 8
+    )
+    return _tile(problem, device, config)
 
 
 def forward_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
@@ -59,8 +68,8 @@ def update_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
 
 def backward_heuristic(problem: Problem, device: Device) -> KernelConfig:
     if problem.layout != "last":
-        return KernelConfig(1, vector_items(problem.dtype))
-    return KernelConfig(_channels(problem, vector_items(problem.dtype) // 2, 16), 8)
+        return KernelConfig(_channels(problem, 2, 8), vector_items(problem.dtype), 2, read_ahead=True)
+    return KernelConfig(_channels(problem, 2, 16), 2 * vector_items(problem.dtype))
 
 
 def backward_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
@@ -74,11 +83,10 @@ def backward_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
     return _unique(backward_heuristic(problem, device), found)
 
 
-def backward_steps(tiles: int, groups: int, layout: str, device: Device) -> int:
+def backward_steps(tiles: int, groups: int, v: Variant, device: Device) -> int:
     """`tiles` are those of one group. More steps make fewer parts to add up, but a longer tail."""
-    steps = ceil_div(tiles * groups, 1024 * device.sm_count)
-    if layout == "last":
-        return min(steps, 32)
+    if v.layout == "last":
+        return min(ceil_div(tiles * groups, 512 * device.sm_count), 16)
+    steps, turns = ceil_div(tiles * groups, 1024 * device.sm_count), ceil_div(tiles, WARP)
     # Equal shares of a warp's turns.
-    turns = ceil_div(tiles, WARP)
-    return ceil_div(turns, ceil_div(turns, min(steps, 8)))
+    return ceil_div(turns, ceil_div(turns, min(steps, 2 if v.dtype == "f32" else 8)))

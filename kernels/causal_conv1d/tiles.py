@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cutlass
@@ -39,15 +40,22 @@ def inside(token: Int32, g: Geometry) -> Boolean:
     return Uint32(token) < Uint32(g.length)
 
 
+def is_interior(tile: Tile, v: Variant, after: int, g: Geometry) -> Boolean:
+    return (tile.token >= v.halo) & (tile.token + v.tokens + after <= Int32(g.length))
+
+
 def _by_token(channels: list[list[Float32]]) -> Values:
     return [list(token) for token in zip(*channels, strict=True)]
 
 
 class Tiling:
-    def __init__(self, v: Variant) -> None:
-        self.v, self.size = v, ITEM_BYTES[v.dtype]
+    def __init__(self, v: Variant, interior: bool = False) -> None:
+        self.v, self.size, self.interior = v, ITEM_BYTES[v.dtype], interior
         # The most tokens by which a row's first tile can start early.
         self.lead = (v.tokens - 1) * (v.layout == "ragged")
+
+    def inside(self, token: Int32, g: Geometry) -> Boolean | None:
+        return None if self.interior else inside(token, g)
 
     def tile(self, at: Tensors, row: Uint32, group: Uint32, number: Uint32, g: Geometry) -> Tile:
         v = self.v
@@ -86,6 +94,11 @@ class Tiling:
 
 
 class ChannelsLast(Tiling):
+    def _tokens(self, source: View, first: Int32, count: int) -> Iterator[Int64]:
+        start = source.at(first)
+        for t in range(count):
+            yield start + t * source.token if self.v.far else memory.advance(start, Uint32(source.token), t)
+
     def across_and_down(self, me: Place, block: Uint32, g: Geometry) -> tuple[Uint32, Uint32]:
         """A thread's group, and its place among that group's threads."""
         (down, across), (depth, lane) = (
@@ -101,25 +114,26 @@ class ChannelsLast(Tiling):
         return row, group, number
 
     def prefetch(self, x: View, tile: Tile, g: Geometry) -> None:
-        for t in range(self.v.tokens):
-            memory.prefetch_line(x.at(tile.token) + t * x.token, inside(tile.token + t, g))
+        for t, address in enumerate(self._tokens(x, tile.token, self.v.tokens)):
+            memory.prefetch_line(address, inside(tile.token + t, g))
 
     def fetch(self, at: Tensors, name: str, tile: Tile, before: int, after: int, g: Geometry) -> Window:
         v, source, first = self.v, view(at, name, tile.row, tile.channel, g), tile.token - before
-        address, loads = source.at(first), []
-        for t in range(before + v.tokens + after):
-            loads.append(views.fetch([address], v.channels, v.dtype, inside(first + t, g)))
-            address += source.token
+        addresses = enumerate(self._tokens(source, first, before + v.tokens + after))
+        loads = [
+            views.fetch([address], v.channels, v.dtype, self.inside(first + t, g)) for t, address in addresses
+        ]
         return Window(source, first, len(loads), loads)
 
     def values(self, window: Window, g: Geometry) -> Values:
         return [token.values() for token in window.loads]
 
     def store(self, y: View, tile: Tile, results: Values, wanted: list[Boolean] | None, g: Geometry) -> None:
-        address = y.at(tile.token)
-        for values, mask in zip(results, self._masks(tile, wanted, g), strict=True):
+        masks = [None] * len(results) if self.interior else self._masks(tile, wanted, g)
+        for address, values, mask in zip(
+            self._tokens(y, tile.token, len(results)), results, masks, strict=True
+        ):
             views.store(address, values, self.v.dtype, mask)
-            address += y.token
 
 
 class ChannelsFirst(Tiling):

@@ -80,8 +80,8 @@ def store(address: Int64, values: Sequence[Float32], dtype: str, where: Boolean 
         memory.store(address + i * size, floats.to_words(values[i : i + items], dtype), items * size, where)
 
 
-def slot_of(at: Tensors, sequence: Uint32, g: Geometry) -> Uint32:
+def slot_of(at: Tensors, sequence: Uint32, g: Geometry, wanted: Boolean | bool = True) -> Uint32:
     """NONE for padding."""
     given = at.slots != 0
-    slot = pick(given, index(at.slots, g.slot_index, sequence, given), sequence)
+    slot = pick(given, index(at.slots, g.slot_index, sequence, given & wanted), sequence)
     return pick((slot < Uint32(g.slots)) & ~(given & (Int64(slot) == g.pad_slot)), slot, NONE)

@@ -8,7 +8,7 @@ from .config import COMBINE_WARPS, DISPATCH_WARPS, KernelConfig, Problem, reside
 from .geometry import PIECE_ACCESSES
 
 # From this many bytes of rows on, a launch that only copies repays its start.
-_SCATTERED_BYTES = 60e6
+_SCATTERED_BYTES = 80e6
 
 
 def _dispatch_blocks(problem: Problem, most: int) -> int:
@@ -20,9 +20,10 @@ def _dispatch_blocks(problem: Problem, most: int) -> int:
 
 def dispatch_heuristic(problem: Problem, device: Device) -> KernelConfig:
     pairs = problem.tokens * problem.topk * problem.world
-    warps = 8 if pairs <= 1024 and problem.world == 1 else 16
     scatters = problem.world == 1 and pairs * problem.row_bytes > _SCATTERED_BYTES
-    return KernelConfig(_dispatch_blocks(problem, device.sm_count), warps, pairs > 16384, 4 * scatters)
+    warps = 16 if problem.world > 1 or scatters else 8 if pairs <= 1024 else 16 if pairs <= 2048 else 32
+    count_first = pairs > (4096 if scatters else 8192)
+    return KernelConfig(_dispatch_blocks(problem, device.sm_count), warps, count_first, 2 * scatters)
 
 
 def dispatch_candidates(problem: Problem, device: Device) -> list[KernelConfig]:

@@ -220,3 +220,11 @@ def test_more_than_2_to_the_31_elements(last, length):
         torch.autograd.grad(expected, end, end.detach()),
     )
     assert_close(ours[..., -30:], theirs[..., -30:])
+
+
+@pytest.mark.gpu
+def test_tokens_more_than_2_to_the_32_bytes_apart():
+    engine.require_free_memory(10)
+    x = torch.empty(2**30 * 2 + 64, device="cuda").as_strided((1, 8, 3), (0, 1, 2**30 + 8)).normal_()
+    weight, bias = random_filter(8, 4, x.dtype, "cuda")
+    assert_close(ck.causal_conv1d_fn(x, weight, bias), exact(x, weight, bias))

@@ -112,7 +112,7 @@ def check_varlen(x, states, weight, bias, lengths, slots, flags, activation="sil
     starts = [0, *itertools.accumulate(lengths)]
     expected_states, expected = states.clone(), torch.zeros_like(x).double()
     for i, slot in enumerate(range(len(lengths)) if slots is None else slots):
-        if slot not in (-1, 999) and lengths[i]:
+        if (slots is None or slot not in (-1, 999)) and lengths[i]:
             old, own = states[slot, None], slice(*starts[i : i + 2])
             old = old if flags and flags[i] else torch.zeros_like(old)
             expected[:, own] = exact(x[None, :, own], weight, bias, old, activation)[0]
@@ -188,3 +188,12 @@ def test_senseless_starts_write_only_their_tensors(device, starts):
     )
     assert_only_wrote(out)
     assert_only_wrote(states)
+
+
+def test_very_many_packed_sequences(device):
+    lengths = torch.randint(6, (1100,)).tolist()
+    x, states = (
+        random_rows(*shape, torch.bfloat16, device, True)
+        for shape in ((1, 8, sum(lengths) + 9), (1100, 8, 3))
+    )
+    check_varlen(x[0], states, *random_filter(8, 4, x.dtype, device), lengths, None, [True] * 1100)

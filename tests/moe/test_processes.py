@@ -1,8 +1,10 @@
 """`ExpertParallel` on real processes. With a GPU they share it, over CUDA IPC."""
 
 import json
+import re
 
 import pytest
+import torch
 
 from cute_kernels.cli import main
 
@@ -31,3 +33,11 @@ def test_tune_of_ranks_needs_torchrun(capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     assert main(["tune", "ep_combine", "3,64,2,4"]) == 1
     assert "torchrun" in capsys.readouterr().err
+
+
+def test_the_example_of_a_layer_across_ranks(device):
+    if (device == "cuda") != torch.cuda.is_available():
+        pytest.skip("the example takes a GPU if there is one")
+    errors = re.findall(r"([\d.]+)% from the layer", torchrun(2, "examples.expert_parallel"))
+    assert len(errors) == 2
+    assert max(map(float, errors)) < 1

@@ -13,7 +13,7 @@ from ..linear.config import STEP_K, KernelConfig
 ROUTED_TOKENS = 64
 MAX_TOPK, MAX_EXPERTS = 32, 4096
 # A thread's registers beyond those of linear's, for its place in the schedule.
-_SCHEDULE_REGISTERS = 32
+_SCHEDULE_REGISTERS = 24
 
 
 @dataclass(frozen=True)
