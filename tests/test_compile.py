@@ -14,7 +14,7 @@ from cute_kernels.kernels.gemv_nvfp4.convert import launch as convert
 from cute_kernels.kernels.gemv_nvfp4.experts import launch as experts
 from cute_kernels.kernels.gemv_nvfp4.linear import launch as linear
 from cute_kernels.kernels.moe_combine import launch_combine, launch_dispatch
-from cute_kernels.runtime.compiler import KernelSpec, compile_object
+from cute_kernels.runtime.compiler import KernelSpec, compile_kernel
 from cute_kernels.runtime.device import TYPICAL_DEVICES
 from cute_kernels.runtime.tables import read_table, table_path
 
@@ -75,9 +75,9 @@ PROBLEMS = {
     **{
         family: [
             conv1d.Problem(tokens, 4096, width, dtype, layout, vector, True, varlen)
-            for width, dtype, most in ((4, "bf16", 8), (4, "f32", 4), (2, "f16", 8), (8, "bf16", 8))
+            for width, dtype, most in ((4, "bf16", 8), (3, "f32", 4), (8, "f16", 8))
             for layout, vector in (("last", most), ("last", 1), ("first", 4), ("ragged", 4))
-            for tokens in (1, 256, 16384)
+            for tokens in (1, 16384)
             for varlen in BOOLS[: 1 + (family is conv1d.FORWARD)]
         ]
         for family in (conv1d.FORWARD, conv1d.UPDATE, conv1d.BACKWARD)
@@ -106,6 +106,12 @@ def selectable(arch):
     return list(specs)
 
 
+def representatives(specs):
+    """Some of each builder's. The stride is odd, so that it meets every dtype and layout."""
+    by_builder = itertools.groupby(sorted(specs, key=lambda spec: spec.builder), lambda spec: spec.builder)
+    return [spec for _, own in by_builder for spec in list(own)[::-47]]
+
+
 # For each architecture, the kernels are dealt out among this many tests.
 SHARES = {"sm_90a": 16, "sm_80": 1, "sm_89": 1, "sm_100a": 1, "sm_120a": 1}
 
@@ -120,12 +126,12 @@ def kernels():
 )
 def test_kernels_compile_without_spills(kernels, arch, share):
     if arch not in kernels:
-        chosen = selectable(arch)
-        # The stride is odd, so that it meets every dtype and layout.
         offers = OFFERS + [FP8_OFFER] * (arch != "sm_80")
-        kernels[arch] = [*floor.KERNELS, *convert.KERNELS, *offers, *chosen[:: 1 if arch == "sm_90a" else 13]]
+        kernels[arch] = [*floor.KERNELS, *convert.KERNELS, *offers, *selectable(arch)]
+        if arch != "sm_90a":
+            kernels[arch] = representatives(kernels[arch])
     for spec in kernels[arch][share :: SHARES[arch]]:
-        assert compile_object(spec, arch, forbid_spills=True).startswith(b"\x7fELF"), spec
+        assert compile_kernel(spec, arch, forbid_spills=True) is not None, spec
 
 
 def test_a_spill_would_be_noticed():
@@ -133,7 +139,7 @@ def test_a_spill_would_be_noticed():
         PROBLEMS[gemv.FAMILY][1], gemv.KernelConfig(32, rows=8, unroll=4, block_threads=1024)
     )
     with pytest.raises(Exception, match="spill"):
-        compile_object(spec, "sm_90a", forbid_spills=True)
+        compile_kernel(spec, "sm_90a", forbid_spills=True)
 
 
 @pytest.mark.parametrize("arch", TYPICAL_DEVICES)

@@ -8,7 +8,7 @@ import math
 from cute_kernels.kernels.gemv_nvfp4.linear import estimate, selector
 from cute_kernels.kernels.gemv_nvfp4.linear.config import Problem
 from cute_kernels.kernels.gemv_nvfp4.linear.launch import FAMILY
-from cute_kernels.runtime.compiler import compile_object, process_pool
+from cute_kernels.runtime.compiler import compile_kernel, process_pool
 from cute_kernels.runtime.tables import read_table, table_path, write_entry
 from cute_kernels.workloads.linear import TUNED_LAYERS, LinearCase
 
@@ -68,7 +68,7 @@ def configs(problem, device, times):
 def _spills(arch, specs):
     try:
         for spec in specs:
-            compile_object(spec, arch, forbid_spills=True)
+            compile_kernel(spec, arch, forbid_spills=True)
     except Exception as error:
         if "spill" not in str(error) and "local memory" not in str(error).lower():
             raise

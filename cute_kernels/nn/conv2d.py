@@ -1,13 +1,11 @@
 """`Conv2d`, and swapping it into a model."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.conv2d import conv2d
-
-ModelT = TypeVar("ModelT", bound=nn.Module)
 
 
 class Conv2d(nn.Conv2d):
@@ -32,7 +30,7 @@ class Conv2d(nn.Conv2d):
         return shown + f", activation={self.activation!r}" * (self.activation is not None)
 
 
-def replace_conv2d(model: ModelT) -> ModelT:
+def replace_conv2d[ModelT: nn.Module](model: ModelT) -> ModelT:
     """Makes each `torch.nn.Conv2d` in `model` a `Conv2d`, in place, with its parameters and hooks.
 
     Subclasses are left alone, since they may compute something else.

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -14,8 +13,6 @@ from ..runtime.arguments import PTX_TYPES, check_dtype, check_one_device
 from . import experts
 from .linear import NVFP4Linear
 from .packed import PackedLayer
-
-ModelT = TypeVar("ModelT", bound=nn.Module)
 
 _DEFAULT_SKIP = ("lm_head",)
 _CALL_HOOKS = (
@@ -30,7 +27,7 @@ _CALL_HOOKS = (
 )
 
 
-def quantize_model(model: ModelT, *, skip: str | Iterable[str] = _DEFAULT_SKIP) -> ModelT:
+def quantize_model[ModelT: nn.Module](model: ModelT, *, skip: str | Iterable[str] = _DEFAULT_SKIP) -> ModelT:
     """Replaces `nn.Linear` layers with `NVFP4Linear`, and transformers' experts with `NVFP4Experts`.
 
     It works in place. An entry of `skip` matches whole parts of a dotted name, may hold wildcards, and covers

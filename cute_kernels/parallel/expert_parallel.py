@@ -59,7 +59,7 @@ class _NoBackward(torch.autograd.Function):
 
 def _tracked(result: Any, *inputs: Tensor | None) -> Any:
     wanted = result is not None and ops.wants_gradient(*inputs)
-    return _NoBackward.apply(result, *inputs) if wanted else result  # type: ignore[no-untyped-call]
+    return _NoBackward.apply(result, *inputs) if wanted else result
 
 
 class ExpertParallel:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 CompiledKernel = Callable[..., None]
 
@@ -62,16 +63,21 @@ def toolchain_fingerprint() -> str:
     return digest.hexdigest()[:24]
 
 
-def compile_object(spec: KernelSpec, arch: str, *, forbid_spills: bool = False) -> bytes:
+def compile_kernel(spec: KernelSpec, arch: str, *, forbid_spills: bool = False) -> Any:
     options = f"--enable-tvm-ffi --gpu-arch {arch}"
     if forbid_spills:
         options += " --ptxas-options='--warn-on-spills --warn-on-local-memory-usage --warning-as-error'"
-    with _dsl_lock, tempfile.TemporaryDirectory() as folder:
+    with _dsl_lock:
         from cutlass import cute
 
         builder = importlib.import_module(f"{_PACKAGE}.kernels.{spec.builder}")
         host, examples = builder.build(arch, *spec.args)
-        compiled = cute.compile(host, *examples, cute.runtime.make_fake_stream(), options=options)
+        return cute.compile(host, *examples, cute.runtime.make_fake_stream(), options=options)
+
+
+def compile_object(spec: KernelSpec, arch: str) -> bytes:
+    compiled = compile_kernel(spec, arch)
+    with _dsl_lock, tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
         compiled.export_to_c(str(path), function_name=spec.symbol(arch))
         return path.read_bytes()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from .compiler import KernelSpec
 from .device import Device
@@ -12,13 +12,11 @@ from .device import Device
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-ProblemT = TypeVar("ProblemT", bound="DataclassInstance")
-ConfigT = TypeVar("ConfigT", bound="DataclassInstance")
-RecordT = TypeVar("RecordT", bound="DataclassInstance")
+type Record = DataclassInstance
 
 
 @dataclass(frozen=True, eq=False)
-class KernelFamily(Generic[ProblemT, ConfigT]):
+class KernelFamily[ProblemT: Record, ConfigT: Record]:
     """Problems and configs are frozen dataclasses of int, bool and str fields.
 
     Both raise ValueError when constructed with values that are illegal on their own. A config with a str
@@ -66,14 +64,14 @@ def soft_maximum(*times: float) -> float:
     return float(sum(time**4 for time in times) ** 0.25)
 
 
-def check_field_types(record: "DataclassInstance") -> None:
+def check_field_types(record: Record) -> None:
     for name, kind in type(record).__annotations__.items():
         value = getattr(record, name)
         if type(value) is not kind:
             raise ValueError(f"{name} must be of type {kind.__name__}, got {value!r}")
 
 
-def from_fields(record_type: type[RecordT], values: Mapping[str, Any]) -> RecordT:
+def from_fields[RecordT: Record](record_type: type[RecordT], values: Mapping[str, Any]) -> RecordT:
     """A problem or config from stored values. Fields with a default may be left out."""
     fields = dataclasses.fields(record_type)
     names = [field.name for field in fields]
@@ -90,7 +88,9 @@ def config_to_ints(config: Any) -> list[int]:
     return [config.names.index(value) if isinstance(value, str) else int(value) for value in values]
 
 
-def config_from_ints(config_type: type[ConfigT], values: Sequence[int] | None) -> ConfigT | None:
+def config_from_ints[ConfigT: Record](
+    config_type: type[ConfigT], values: Sequence[int] | None
+) -> ConfigT | None:
     if values is None:
         return None
     names = getattr(config_type, "names", ())

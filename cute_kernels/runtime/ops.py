@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ NAMESPACE = re.sub(r"\W", "_", __name__.removesuffix(".runtime.ops"))
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-ResultT = TypeVar("ResultT")
 
-
-def define(schema: str, run: Callable[..., ResultT], fake: Callable[..., ResultT]) -> Callable[..., ResultT]:
+def define[ResultT](
+    schema: str, run: Callable[..., ResultT], fake: Callable[..., ResultT]
+) -> Callable[..., ResultT]:
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,6 @@ from torch import Tensor
 from .arguments import byte_span
 from .launch import Launcher
 from .ops import is_traced, needs_dispatcher
-
-OptionsT = TypeVar("OptionsT", bound=Hashable)
 
 # Its TensorGuards compare types, dtypes, devices, shapes, strides and autograd state in C++, and keep no
 # reference to the tensors. Reading the same attributes from Python takes longer than the launch.
@@ -48,7 +46,7 @@ class _Plan(NamedTuple):
     spans: list[int]
 
 
-class Runner(Generic[OptionsT]):
+class Runner[OptionsT: Hashable]:
     """Runs an op. `prepare(*inputs, out, options)` checks and plans each new layout.
 
     Plans depend on shapes, strides, dtypes and alignment, never on an address.

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal
+from typing import Any, Literal
 
 from . import runner, tables
 from .device import Device
-from .family import ConfigT, KernelFamily, ProblemT
+from .family import KernelFamily, Record
 
 
 @dataclass(frozen=True)
-class Selection(Generic[ConfigT]):
+class Selection[ConfigT]:
     config: ConfigT
     source: Literal["override", "table", "heuristic"]
     # The file that the config came from, if `source` is "table".
@@ -27,7 +27,7 @@ def check_config_type(family: KernelFamily[Any, Any], config: object) -> None:
         raise ValueError(f"config must be a {kind.__module__}.{kind.__name__}, got {config!r}")
 
 
-def select(
+def select[ProblemT: Record, ConfigT: Record](
     family: KernelFamily[ProblemT, ConfigT],
     problem: ProblemT,
     device: Device,

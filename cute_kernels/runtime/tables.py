@@ -10,7 +10,7 @@ from typing import Any
 import platformdirs
 
 from .device import Device
-from .family import ConfigT, KernelFamily, ProblemT, from_fields
+from .family import KernelFamily, Record, from_fields
 
 FORMAT_VERSION = 1
 
@@ -41,7 +41,7 @@ def key_of(problem: Any) -> str:
     return ",".join(f"{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in values.items())
 
 
-def read_table(
+def read_table[ProblemT: Record, ConfigT: Record](
     path: Path, family: KernelFamily[ProblemT, ConfigT], device: Device
 ) -> dict[ProblemT, ConfigT]:
     """Every entry, each checked. A file that doesn't exist is an empty table."""
@@ -60,7 +60,7 @@ def read_table(
     return table
 
 
-def write_entry(
+def write_entry[ProblemT: Record, ConfigT: Record](
     path: Path,
     family: KernelFamily[ProblemT, ConfigT],
     device: Device,
@@ -117,7 +117,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _parse_key(key: str, family: KernelFamily[ProblemT, Any]) -> ProblemT:
+def _parse_key[ProblemT: Record](key: str, family: KernelFamily[ProblemT, Any]) -> ProblemT:
     pairs: list[tuple[str, Any]] = []
     for part in key.split(","):
         name, _, text = (piece.strip() for piece in part.partition("="))

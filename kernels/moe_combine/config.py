@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -92,5 +93,5 @@ def check(most_warps: int, config: KernelConfig, problem: Problem, device: Devic
 
 def capacity(pairs: int, experts: int, align: int) -> int:
     """The most rows that so many (token, choice) pairs can take, with the gaps."""
-    gaps: int = torch.sym_min(pairs, experts) * (align - 1)
+    gaps = cast(int, torch.sym_min(pairs, experts)) * (align - 1)
     return (pairs + gaps) // align * align

@@ -1,12 +1,10 @@
 """Inline PTX on DSL values."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, select_
 from cutlass._mlir.dialects import llvm
-
-GeometryT = TypeVar("GeometryT", bound=NamedTuple)
 
 _CONSTRAINTS = {Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 
@@ -118,6 +116,6 @@ def only_where(where: Boolean | None, instruction: str, *operands: Any) -> None:
     asm_many(instruction, [], *operands, volatile=True)
 
 
-def example_geometry(geometry_type: type[GeometryT]) -> GeometryT:
+def example_geometry[GeometryT: NamedTuple](geometry_type: type[GeometryT]) -> GeometryT:
     """What a builder returns for its geometry argument: every field is a run-time Int64."""
     return geometry_type._make(Int64(0) for _ in geometry_type._fields)
