@@ -43,16 +43,25 @@ def forward_heuristic(problem: Problem, device: Device) -> KernelConfig:
     return _tile(problem, device, config)
 
 
+def _tiles(
+    problem: Problem, with_channels_last: list[tuple[int, int]], weights: int
+) -> list[tuple[int, int]]:
+    shapes = (
+        with_channels_last
+        if problem.layout == "last"
+        else [(c, vector_items(problem.dtype)) for c in (1, 2, 4)]
+    )
+    return [(_channels(problem, channels, weights), tokens) for channels, tokens in shapes]
+
+
+def _blocks(problem: Problem) -> list[tuple[int, int]]:
+    return [(2, 1), (4, 1), (4, 4) if problem.layout == "last" else (8, 1)]
+
+
 def forward_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
-    if problem.layout == "last":
-        tiles = [
-            (_channels(problem, c), t) for c, t in ((8, 4), (8, 8), (4, 4), (4, 8), (4, 16), (2, 8), (2, 16))
-        ]
-        blocks = [(4, 1), (4, 4), (8, 1), (2, 2)]
-    else:
-        tiles = [(_channels(problem, c), vector_items(problem.dtype)) for c in (1, 2, 4)]
-        blocks = [(2, 1), (4, 1), (8, 1)]
-    found = [KernelConfig(*t, *b, p) for t, b, p in itertools.product(tiles, blocks, (True, False))]
+    tiles = _tiles(problem, [(8, 8), (4, 8), (4, 16), (2, 8), (2, 16)], 32)
+    choices = itertools.product(tiles, _blocks(problem), (True, False), (8, 16, 20))
+    found = [KernelConfig(*tile, *block, prefetch, sm_warps=most) for tile, block, prefetch, most in choices]
     return _unique(forward_heuristic(problem, device), found)
 
 
@@ -73,13 +82,9 @@ def backward_heuristic(problem: Problem, device: Device) -> KernelConfig:
 
 
 def backward_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
-    if problem.layout == "last":
-        tiles = [(_channels(problem, c, 16), t) for c, t in ((4, 8), (4, 12), (2, 8), (2, 16))]
-        blocks = [(4, 1), (4, 4), (2, 2)]
-    else:
-        tiles = [(_channels(problem, c, 16), vector_items(problem.dtype)) for c in (1, 2, 4)]
-        blocks = [(2, 1), (4, 1), (8, 1)]
-    found = [KernelConfig(*t, *b, steps=s) for t, b, s in itertools.product(tiles, blocks, (0, 2, 4, 8, 16))]
+    tiles = _tiles(problem, [(4, 8), (2, 8), (2, 16)], 16)
+    choices = itertools.product(tiles, _blocks(problem)[:2], (0, 2, 4, 8, 16), (False, True), (8, 16))
+    found = [KernelConfig(*tile, *block, True, *rest) for tile, block, *rest in choices]  # type: ignore[arg-type]
     return _unique(backward_heuristic(problem, device), found)
 
 

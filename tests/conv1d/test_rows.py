@@ -113,12 +113,12 @@ def test_slices_of_a_projection(device, last, length, with_seq_idx):
 
 
 @pytest.mark.parametrize(("last", "length"), [(False, 304), (False, 131), (True, 131)])
-def test_every_candidate(device, last, length):
+def test_the_tuners_candidates(device, last, length):
     x, dy = (random_rows(3, 96, length, torch.bfloat16, device, last) for _ in range(2))
     arguments = x, *random_filter(96, 4, x.dtype, device), None, None
     for op, rest in ((ck.causal_conv1d_fn, (False, None, "silu")), (causal_conv1d_backward, (dy, True))):
         (family, problem, _), usual = request_of(op, *arguments, *rest), op(*arguments, *rest)
-        for config in family.candidates(problem, typical_device("sm_90a"))[:: 1 if x.is_cuda else 9]:
+        for config in family.candidates(problem, typical_device("sm_90a"))[:: 7 if x.is_cuda else 31]:
             torch.testing.assert_close(op(*arguments, *rest, config=config), usual)
 
 

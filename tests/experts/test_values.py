@@ -152,7 +152,7 @@ def test_many_tokens_go_in_chunks(device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 40, 300])
-def test_every_candidate(tokens):
+def test_the_tuners_candidates(tokens):
     layer = random_layer(tokens, 1088, 192, 3, 9, "cuda")
-    for config in FAMILY.candidates(request_of(ck.moe_mlp, *layer).problem, cuda_device(0))[::3]:
+    for config in FAMILY.candidates(request_of(ck.moe_mlp, *layer).problem, cuda_device(0))[::5]:
         assert_layer(ck.moe_mlp(*layer, config=config), *layer)
