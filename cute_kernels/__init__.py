@@ -22,6 +22,7 @@ from .ops.moe_combine import moe_combine
 from .ops.moe_dispatch import Dispatched, moe_dispatch
 from .ops.moe_mlp import moe_mlp
 from .parallel import ExpertParallel, RankDispatched
+from .runtime.bundle import BundleError
 from .runtime.selection import Selection
 from .runtime.tables import TuningTableError
 from .tensor import NVFP4Tensor
@@ -29,6 +30,7 @@ from .tensor import NVFP4Tensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "BundleError",
     "Conv1dConfig",
     "Conv2dConfig",
     "Dispatched",

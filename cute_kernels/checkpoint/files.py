@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 # ModelOpt adds these when it rewrites a diffusion model for other runtimes. That step may also swizzle the
@@ -82,6 +81,9 @@ def _open_index(index: Path) -> Stored:
 
 
 def _open_shards(shards: list[Path]) -> Stored:
+    # Here, so that a server with a bundle needs only torch and tvm-ffi.
+    from safetensors import SafetensorError, safe_open
+
     stored = Stored()
     for shard in shards:
         try:

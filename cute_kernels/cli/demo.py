@@ -1,12 +1,13 @@
-"""Run each op and check it; on a GPU, also time it against its floor."""
+"""`demo`."""
 
 import argparse
 
 import torch
 
 from ..kernels.floor.launch import floor_us
-from ..runtime.cache import cache_dir, object_code
+from ..runtime.cache import object_code
 from ..runtime.device import cuda_device, typical_device
+from ..runtime.folders import cache_dir
 from ..runtime.selection import select
 from ..runtime.timing import graph_us
 from ..workloads import CASES, Case
@@ -16,6 +17,7 @@ _ARCH_WITHOUT_GPU = "sm_90a"
 
 
 def run(_: argparse.Namespace) -> None:
+    """Run each op and check it; on a GPU, also time it against its floor."""
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         print(f"On {cuda_device(torch.cuda.current_device()).model}. A floor only moves the same bytes.")

@@ -1,6 +1,7 @@
-"""Time an op's candidate configs on your shapes, and save the best in your tuning table."""
+"""`tune`."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -13,7 +14,8 @@ from tqdm import tqdm
 
 from ..runtime.cache import precompile
 from ..runtime.device import Device, cuda_device
-from ..runtime.tables import read_table, table_path, user_tables_dir, write_entry
+from ..runtime.folders import user_tables_dir
+from ..runtime.tables import read_table, table_path, write_entry
 from ..runtime.timing import GraphTimer, graph_us
 from ..workloads import TUNABLE_CASES, Case
 from ..workloads.base import WrongResultError, check_result
@@ -57,6 +59,7 @@ def parse_cases(arguments: argparse.Namespace) -> list[Case]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Time an op's candidate configs on your shapes, and save the best in your tuning table."""
     cases = parse_cases(arguments)
     if not torch.cuda.is_available():
         raise ValueError("tuning times kernels, so it needs a CUDA GPU, and torch sees none")
@@ -69,9 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
     problems = [case.request().problem for case in cases]
-    precompile(
-        (k for p in problems for c in family.candidates(p, device) for k in family.kernels(p, c)), device.arch
-    )
+    kernels = (k for p in problems for c in family.candidates(p, device) for k in family.kernels(p, c))
+    with contextlib.suppress(OSError):  # Without a cache, each is compiled when it runs, with a warning.
+        precompile(kernels, device.arch)
     for case, problem in zip(cases, problems, strict=True):
         try:
             times = _sweep(case, device)

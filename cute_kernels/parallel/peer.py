@@ -1,5 +1,6 @@
 """The transport within a node: kernels that read and write the other ranks' buffers."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +44,7 @@ class Peer:
         self._settings, self._buffer, self._peers, self._timeout = s, buffer, peers, timeout
         # Kernels write a verdict here, where the host sees it without synchronising.
         report = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
-        self._report = report.numpy()
+        self._report, self._verdict = report, ctypes.c_int64.from_address(report.data_ptr())
         write_header(buffer, [peer.data_ptr() for peer in peers], rank, timeout, report)
         new = functools.partial(torch.empty, device=self.device)
         self._results = (
@@ -88,7 +89,7 @@ class Peer:
         return self._combine((self._results[2], rows, weights, residual), out, options)
 
     def raise_if_failed(self) -> None:
-        if verdict := int(self._report[0]):
+        if verdict := self._verdict.value:
             reason = describe(verdict, self._timeout)
             raise RuntimeError(f"ExpertParallel failed: {reason}. Close it on every rank, and make a new one")
 
@@ -97,4 +98,4 @@ class Peer:
         torch.cuda.synchronize(self.device)
         launch.meet_to_close(self._settings, self._buffer)
         torch.cuda.synchronize(self.device)
-        return not self._report[0]
+        return not self._verdict.value

@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import multiprocessing
 import os
-import re
+import platform
 import tempfile
 import threading
 from collections.abc import Callable, Hashable
@@ -44,7 +44,15 @@ class KernelSpec:
 
     def symbol(self, arch: str) -> str:
         digest = hashlib.sha256(repr((self.builder, self.args, arch)).encode()).hexdigest()
-        return f"{self.builder.replace('.', '_')}_{digest[:24]}"
+        return f"{self.builder.replace('.', '_')}_{digest[:24]}_{arch}"
+
+
+@functools.cache
+def sources_fingerprint() -> str:
+    here, digest = Path(__file__).parent, hashlib.sha256()
+    for source in sorted([*here.glob("*.py"), *(here.parent / "kernels").rglob("*.py")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
 
 
 @functools.cache
@@ -53,14 +61,8 @@ def toolchain_fingerprint() -> str:
     import cutlass
     import tvm_ffi
 
-    # The DSL compiles the host's side for this very CPU, and machines often share a home folder.
-    cpu = re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
-    versions = (cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, cpu)
-    digest = hashlib.sha256(repr(versions).encode())
-    here = Path(__file__)
-    for source in [here, *sorted((here.parent.parent / "kernels").rglob("*.py"))]:
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:24]
+    versions = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine()
+    return hashlib.sha256(repr((*versions, sources_fingerprint())).encode()).hexdigest()[:24]
 
 
 def compile_kernel(spec: KernelSpec, arch: str, *, forbid_spills: bool = False) -> Any:
@@ -75,10 +77,23 @@ def compile_kernel(spec: KernelSpec, arch: str, *, forbid_spills: bool = False) 
         return cute.compile(host, *examples, cute.runtime.make_fake_stream(), options=options)
 
 
+def _target_any_cpu(module: Any) -> None:
+    """Or the host's side would use all that this very CPU has, and crash on another machine's."""
+    from cutlass._mlir import ir
+
+    with module.context:
+        cpu = ir.StringAttr.get("x86-64" if platform.machine() == "x86_64" else "generic")
+        for op in module.body.operations:
+            if op.operation.name == "llvm.func":
+                op.attributes["target_cpu"] = cpu
+                op.attributes["target_features"] = ir.Attribute.parse("#llvm.target_features<[]>")
+
+
 def compile_object(spec: KernelSpec, arch: str) -> bytes:
     compiled = compile_kernel(spec, arch)
     with _dsl_lock, tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
+        _target_any_cpu(compiled.ir_module)
         compiled.export_to_c(str(path), function_name=spec.symbol(arch))
         return path.read_bytes()
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from . import runner, tables
 from .device import Device
 from .family import KernelFamily, Record
+from .folders import user_tables_dir
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def select[ProblemT: Record, ConfigT: Record](
 
 def table_paths(family: KernelFamily[Any, Any], device: Device) -> list[Path]:
     """The user's table, then the shipped one."""
-    folders = (tables.user_tables_dir(), family.shipped_tables)
+    folders = (user_tables_dir(), family.shipped_tables)
     return [tables.table_path(folder, family, device) for folder in folders]
 
 

@@ -7,8 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from .device import Device
 from .family import KernelFamily, Record, from_fields
 
@@ -26,11 +24,6 @@ class TuningTableError(ValueError):
         return f"tuning table {path}{'' if key is None else f', entry {key!r}'}: {reason}"
 
 
-def user_tables_dir() -> Path:
-    chosen = os.environ.get("CUTE_KERNELS_TUNING_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_config_path("cute_kernels") / "tuning"
-
-
 def table_path(folder: Path, family: KernelFamily[Any, Any], device: Device) -> Path:
     return folder / f"{family.name}.{re.sub(r'[^a-z0-9]+', '-', device.model.lower()).strip('-')}.json"
 
@@ -42,9 +35,9 @@ def key_of(problem: Any) -> str:
 
 
 def read_table[ProblemT: Record, ConfigT: Record](
-    path: Path, family: KernelFamily[ProblemT, ConfigT], device: Device
+    path: Path, family: KernelFamily[ProblemT, ConfigT], device: Device | None
 ) -> dict[ProblemT, ConfigT]:
-    """Every entry, each checked. A file that doesn't exist is an empty table."""
+    """Every entry, checked for the device if there is one. A file that doesn't exist is an empty table."""
     table: dict[ProblemT, ConfigT] = {}
     for key, entry in _read_document(path, family, device)["entries"].items():
         try:
@@ -54,7 +47,8 @@ def read_table[ProblemT: Record, ConfigT: Record](
             if not isinstance(entry, dict) or not isinstance(entry.get("config"), dict):
                 raise ValueError(f'expected an object with a "config" object, got {json.dumps(entry)}')
             table[problem] = from_fields(family.config_type, entry["config"])
-            family.check(table[problem], problem, device)
+            if device is not None:
+                family.check(table[problem], problem, device)
         except ValueError as error:
             raise TuningTableError(path, error, key) from None
     return table
@@ -88,8 +82,8 @@ def write_entry[ProblemT: Record, ConfigT: Record](
         partial.replace(path)
 
 
-def _read_document(path: Path, family: KernelFamily[Any, Any], device: Device) -> dict[str, Any]:
-    header = {"format": FORMAT_VERSION, "op": family.name, "gpu": device.model}
+def _read_document(path: Path, family: KernelFamily[Any, Any], device: Device | None) -> dict[str, Any]:
+    header = {"format": FORMAT_VERSION, "op": family.name, **({"gpu": device.model} if device else {})}
     try:
         document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except FileNotFoundError:

@@ -10,6 +10,13 @@ from . import selector
 from .config import KernelConfig, Problem, bucket, check, vector_items
 from .geometry import Rolling, State, Variant
 
+# With several tokens in an update, a thread loads so many at a time.
+UPDATE_TOKENS = 4
+
+
+def spec(kernel: str, v: Variant) -> KernelSpec:
+    return KernelSpec(f"causal_conv1d.{kernel}", (v,))
+
 
 def variant_of(p: Problem, config: KernelConfig) -> Variant:
     """With weights in x's dtype, and no states."""
@@ -28,12 +35,12 @@ def _forward_kernels(p: Problem, config: KernelConfig) -> list[KernelSpec]:
     v = variant_of(p, config)._replace(
         varlen=p.varlen, staged=p.varlen, rolling=_usual_rolling(p, "last") if p.varlen else None
     )
-    return [KernelSpec("causal_conv1d.forward", (v,))]
+    return [spec("forward", v)]
 
 
 def _update_kernels(p: Problem, config: KernelConfig) -> list[KernelSpec]:
     v = variant_of(p, config)._replace(layout="last", tokens=1, rolling=_usual_rolling(p, p.layout))
-    return [KernelSpec("causal_conv1d.update", (v,))]
+    return [spec("update", v)]
 
 
 def totals_kernel(v: Variant) -> KernelSpec:
@@ -42,7 +49,7 @@ def totals_kernel(v: Variant) -> KernelSpec:
 
 def _backward_kernels(p: Problem, config: KernelConfig) -> list[KernelSpec]:
     v = variant_of(p, config)
-    return [KernelSpec("causal_conv1d.backward", (v,)), totals_kernel(v)]
+    return [spec("backward", v), totals_kernel(v)]
 
 
 def _family(

@@ -48,6 +48,11 @@ class Variant(NamedTuple):
         return self.width - 1
 
     @property
+    def state_channels(self) -> int:
+        """Of a thread that rolls a state."""
+        return self.channels if self.layout == "last" else 1
+
+    @property
     def has_interior_path(self) -> bool:
         """A second copy of the code, without tests, for tiles that are clear of a row's ends."""
         return self.layout == "last" and self.width <= 8 and not (self.seq_idx or self.history or self.varlen)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...runtime.arguments import PTX_TYPES, Input, byte_span, index_field
-from ...runtime.compiler import KernelSpec
 from ...runtime.device import WARP, cuda_device
 from ...runtime.family import KernelFamily, ceil_div, divisor, power_of_two_at_least
 from ...runtime.launch import Launcher, addresses
@@ -16,8 +15,6 @@ from . import families, layouts, selector
 from .config import PARTS_AT_A_TIME, VECTOR_BYTES, KernelConfig, Problem
 from .geometry import Geometry, Variant
 
-# With several tokens in an update, a thread loads so many at a time.
-_UPDATE_TOKENS = 4
 # With more, every block would spend longer on loading their starts than on a search.
 _STAGED_SEQUENCES = 1025
 
@@ -93,11 +90,9 @@ class _Grid:
 
     def add_rolling(self, mode: str, old: Tensor, new: Tensor, sequences: int) -> int:
         """Returns the blocks that it takes."""
-        v = self.variant
-        channels = v.channels if v.layout == "last" else 1
-        self.variant = v._replace(rolling=layouts.rolling_of(mode, old, new, v.width, channels))
+        self.variant = layouts.with_rolling(self.variant, mode, old, new)
         _check_count("slots or columns of states", max(len(new), new.shape[2]), 30)
-        groups = new.shape[1] // channels
+        groups = new.shape[1] // self.variant.state_channels
         self.fields.update(
             _strides(old=old, new=new),
             state_groups=divisor(groups),
@@ -111,7 +106,7 @@ class _Grid:
     def launcher(self, kernel: str, blocks: int, **fields: int) -> Callable[..., None]:
         """A Launcher, or else a function of the same tensors that first copies the weight or the bias."""
         far = any({**self.fields, **fields}.get(f"{name}_token", 0) >= 2**32 for name in ("x", "y", "dy"))
-        o, spec = self.operands, KernelSpec(f"causal_conv1d.{kernel}", (self.variant._replace(far=far),))
+        o, spec = self.operands, families.spec(kernel, self.variant._replace(far=far))
         _check_count("threads", blocks * self.config.threads, 31)
         launch = Launcher(spec, o.x.device, Geometry(blocks=blocks, **self.fields, **fields))
         weight, bias = (
@@ -168,7 +163,9 @@ def plan_update(
 ) -> Callable[..., None]:
     """It takes x, weight, bias, these three tensors, and y."""
     grid = _Grid(families.UPDATE, layouts.update_problem(o.weight, o.silu, o.x, o.y, states, mode), o)
-    grid.variant = grid.variant._replace(layout="last", tokens=1 if o.x.shape[2] == 1 else _UPDATE_TOKENS)
+    grid.variant = grid.variant._replace(
+        layout="last", tokens=1 if o.x.shape[2] == 1 else families.UPDATE_TOKENS
+    )
     blocks, indices = grid.add_rolling(mode, states, states, len(o.x)), map(index_field, (slots, positions))
     return grid.launcher(
         "update", blocks, pad_slot=pad_slot, slot_index=next(indices), position_index=next(indices)

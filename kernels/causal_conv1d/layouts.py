@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...runtime.arguments import PTX_TYPES, is_aligned, is_dense
 from .config import VECTOR_BYTES, Problem
-from .geometry import Rolling, State
+from .geometry import Rolling, State, Variant
 
 
 def _has_channel_vectors(tensor: Tensor, channels: int) -> bool:
@@ -50,6 +50,10 @@ def rolling_of(mode: str, old: Tensor, new: Tensor, width: int, channels: int) -
     longer = mode == "shift" and new.shape[2] > columns
     old_state, new_state = (_state(tensor, channels, mode == "shift" and not longer) for tensor in (old, new))
     return Rolling(mode, old_state, new_state, columns, longer)
+
+
+def with_rolling(v: Variant, mode: str, old: Tensor, new: Tensor) -> Variant:
+    return v._replace(rolling=rolling_of(mode, old, new, v.width, v.state_channels))
 
 
 def update_problem(weight: Tensor, silu: bool, x: Tensor, y: Tensor, states: Tensor, mode: str) -> Problem:

@@ -31,7 +31,7 @@ class Tensors(NamedTuple):
     out: Tensor
 
 
-def _sum(problem: Problem, width: int, *dtypes: str | None, scaled: bool, ranked: bool) -> Sum:
+def sum_of(problem: Problem, width: int, *dtypes: str | None, scaled: bool, ranked: bool) -> Sum:
     """`dtypes` are those of the result, the weights and the residual."""
     # Few choices leave registers for a second access to each row.
     accesses = 2 if problem.topk <= (2 if dtypes[2] else 4) and not scaled else 1
@@ -39,10 +39,14 @@ def _sum(problem: Problem, width: int, *dtypes: str | None, scaled: bool, ranked
     return Sum._make((problem.topk, problem.dtype, *dtypes, scaled, width, accesses, ranked))
 
 
+def spec(terms: Sum) -> KernelSpec:
+    return KernelSpec("moe_combine.combine", (terms,))
+
+
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
     """For dense tensors and fp32 weights."""
     fp8 = ROW_ITEM_BYTES[problem.dtype] == 1
-    terms = _sum(
+    terms = sum_of(
         problem,
         problem.hidden,
         "bf16" if fp8 else problem.dtype,
@@ -51,7 +55,7 @@ def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
         scaled=fp8,
         ranked=problem.world > 1,
     )
-    return [KernelSpec("moe_combine.combine", (terms,))]
+    return [spec(terms)]
 
 
 FAMILY = KernelFamily(
@@ -96,7 +100,7 @@ class Summer:
         group = problem.hidden if scales is None else problem.hidden // math.prod(scales.shape[1:])
         width = math.gcd(group, *(_elements(each.rows, each.layout.itemsize) for each in inputs))
         dtypes = [None if tensor is None else PTX_TYPES[tensor.dtype] for tensor in (out, weights, residual)]
-        terms = _sum(problem, width, *dtypes, scaled=scales is not None, ranked=ranked)
+        terms = sum_of(problem, width, *dtypes, scaled=scales is not None, ranked=ranked)
         pieces = ceil_div(problem.hidden, terms.width * terms.accesses * WARP)
         check_count("rows or pieces of the result", max(problem.tokens * pieces, slot_limit))
         config = select(FAMILY, problem, cuda_device(device.index), config).config
@@ -110,9 +114,7 @@ class Summer:
                 byte_strides(out)[0],
             ),
         )
-        self.launch = Launcher(
-            KernelSpec("moe_combine.combine", (terms,)), device, CombineGeometry._make(geometry)
-        )
+        self.launch = Launcher(spec(terms), device, CombineGeometry._make(geometry))
 
     def readable_residual(self, residual: Tensor | None) -> Tensor | None:
         return residual if residual is None or self.residual is None else self.residual.readable(residual)

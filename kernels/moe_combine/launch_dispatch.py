@@ -19,7 +19,7 @@ from .geometry import PARTS
 from .rows import RowInput, Rows, byte_strides, check_count, copy_geometry
 
 
-def _kernels(units: tuple[int, ...], config: KernelConfig, ranked: bool) -> list[KernelSpec | None]:
+def steps(units: tuple[int, ...], config: KernelConfig, ranked: bool) -> list[KernelSpec | None]:
     """The count, the dispatch and the scatter."""
     copies = ranked or not config.scatter_warps
     return [
@@ -31,7 +31,7 @@ def _kernels(units: tuple[int, ...], config: KernelConfig, ranked: bool) -> list
 
 def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
     """For dense rows without scales."""
-    return list(filter(None, _kernels((Rows.dense(problem.row_bytes).unit,), config, problem.world > 1)))
+    return list(filter(None, steps((Rows.dense(problem.row_bytes).unit,), config, problem.world > 1)))
 
 
 FAMILY = KernelFamily(
@@ -76,7 +76,7 @@ class Sorter:
         device: torch.device,
         header: int = 0,
     ) -> None:
-        count, dispatch, scatter = _kernels(tuple(part.unit for part in parts), config, header != 0)
+        count, dispatch, scatter = steps(tuple(part.unit for part in parts), config, header != 0)
         assert dispatch is not None
         geometry, self._header = copy_geometry(problem, config, parts, ids), header
         self._count = count and Launcher(count, device, geometry)

@@ -54,16 +54,14 @@ def test_key_has_the_arguments_and_the_architecture(root, compiles):
     assert len(codes) == compiles() == 4
 
 
-@pytest.mark.parametrize("changed", ["move.py", "cpuinfo", "cutlass.__version__", "cutlass.CUDA_VERSION"])
-def test_key_has_the_sources_the_tools_and_the_cpu(monkeypatch, changed):
-    before, read_bytes, read_text = compiler.toolchain_fingerprint(), Path.read_bytes, Path.read_text
+@pytest.mark.parametrize("changed", ["move.py", "launch.py", "cutlass.__version__", "cutlass.CUDA_VERSION"])
+def test_key_has_the_sources_and_the_tools(monkeypatch, changed):
+    before, read_bytes = compiler.toolchain_fingerprint(), Path.read_bytes
+    monkeypatch.setattr(compiler, "sources_fingerprint", compiler.sources_fingerprint.__wrapped__)
     assert compiler.toolchain_fingerprint.__wrapped__() == before
     if changed.startswith("cutlass"):
         monkeypatch.setattr(changed, "other")
     monkeypatch.setattr(Path, "read_bytes", lambda path: read_bytes(path) + b"#" * (path.name == changed))
-    monkeypatch.setattr(
-        Path, "read_text", lambda path: "flags : sse" if path.name == changed else read_text(path)
-    )
     assert compiler.toolchain_fingerprint.__wrapped__() != before
 
 

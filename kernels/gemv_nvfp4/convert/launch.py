@@ -66,7 +66,7 @@ def plan_conversion(
         return (scale.reshape(()) if scale.numel() == 1 else scale)[..., None].expand(row_shape)
 
     tensors = dense, data, scales, per_row(global_scale)
-    if device.type != "cuda":
+    if not global_scale.is_cuda:
 
         def by_reference(dense: Tensor, data: Tensor, scales: Tensor, global_scale: Tensor) -> None:
             stacks = [

@@ -24,9 +24,12 @@ def _spec(product: Product) -> KernelSpec:
     return KernelSpec("gemv_nvfp4.experts.grouped", (product,))
 
 
-def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
-    """For SiLU and fp32 routing weights."""
-    return [*map(_spec, products(problem, config)), *[arranging_kernel(config, True)] * config.wgmma]
+def kernels(problem: Problem, config: KernelConfig, *options: str) -> list[KernelSpec]:
+    """`options` are those of `products`."""
+    return [
+        *map(_spec, products(problem, config, *options)),
+        *[arranging_kernel(config, True)] * config.wgmma,
+    ]
 
 
 FAMILY = KernelFamily(

@@ -11,6 +11,7 @@ from .estimate import SHORTLISTS, microseconds
 EXACT_TOKENS = 64
 # Past here only `dense` is considered, since its scratch memory doesn't grow with the tokens.
 _FUSED_TOKENS = 1024
+_TILE_TOKENS = (1, 4, 8, 16, 32, 64)
 
 # The heuristic prefetches weights up to this size. The tuner tries both ways.
 _PREFETCHED_BYTES = 12e6
@@ -69,8 +70,13 @@ def _usual_configs(tokens: int, device: Device) -> dict[KernelConfig, float]:
     }
 
 
+def choosable(device: Device) -> list[KernelConfig]:
+    """All that the heuristic can return, but for `prefetch_k`."""
+    return [KernelConfig(dense=True), *(c for tokens in _TILE_TOKENS for c in _usual_configs(tokens, device))]
+
+
 def _ranked(problem: Problem, device: Device, tuning: bool) -> list[tuple[float, KernelConfig]]:
-    tokens = next((size for size in (1, 4, 8, 16, 32) if problem.tokens <= size), 64)
+    tokens = next((size for size in _TILE_TOKENS if problem.tokens <= size), _TILE_TOKENS[-1])
     factors = dict.fromkeys(_all_configs(tokens, device), 1.0) if tuning else _usual_configs(tokens, device)
     choices = list(factors.items()) if problem.tokens <= _FUSED_TOKENS else []
     # It is the safer choice, so a fused kernel must be well ahead.

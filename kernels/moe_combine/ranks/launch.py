@@ -30,6 +30,14 @@ def combine_problem(s: Settings, tokens: int, zero_copy: bool) -> Problem:
     return Problem(tokens, s.hidden, s.topk, dtype, s.local_experts, 1, s.world, zero_copy)
 
 
+def token_offer(units: tuple[int, ...]) -> KernelSpec:
+    return KernelSpec("moe_combine.ranks.offer_tokens", (units,))
+
+
+def row_offer(unit: int, dtype: str, fp8_group: int) -> KernelSpec:
+    return KernelSpec("moe_combine.ranks.offer_rows", (unit, dtype if fp8_group else "", fp8_group))
+
+
 def plan_dispatch(
     s: Settings, buffer: Tensor, x: Tensor, ids: Tensor, scales: Tensor | None, config: KernelConfig | None
 ) -> Callable[..., None]:
@@ -42,7 +50,7 @@ def plan_dispatch(
     parts, id_rank = [each.rows for each in inputs], 4 * s.max_tokens * s.topk
     offering = dataclasses.replace(config, blocks=min(config.blocks, max(len(x) * parts[0].pieces, 1)))
     offer = Launcher(
-        KernelSpec("moe_combine.ranks.offer_tokens", (tuple(part.unit for part in parts),)),
+        token_offer(tuple(part.unit for part in parts)),
         device,
         copy_geometry(problem, offering, parts, (*launch_dispatch.id_fields(ids)[:3], id_rank)),
     )
@@ -59,7 +67,7 @@ def plan_dispatch(
     return fill
 
 
-def _row_offer(s: Settings, rows: Rows | None, device: torch.device) -> Launcher:
+def _plan_row_offer(s: Settings, rows: Rows | None, device: torch.device) -> Launcher:
     """Without `rows`, it only meets the other ranks."""
     parts, group = [rows or Rows.dense(16)], s.fp8_group if rows else 0
     config = KernelConfig(cuda_device(device.index).sm_count, 16) if rows else KernelConfig(1, 1)
@@ -68,8 +76,7 @@ def _row_offer(s: Settings, rows: Rows | None, device: torch.device) -> Launcher
     if group:
         pieces = ceil_div(s.hidden, FP8_WIDTH * WARP * PIECE_ACCESSES)
         geometry = geometry._replace(pieces=divisor(pieces), scale_bytes=4 * s.hidden // group)
-    arguments = parts[0].unit, PTX_TYPES[s.dtype] if group else "", group
-    return Launcher(KernelSpec("moe_combine.ranks.offer_rows", arguments), device, geometry)
+    return Launcher(row_offer(parts[0].unit, PTX_TYPES[s.dtype], group), device, geometry)
 
 
 def plan_combine(
@@ -84,7 +91,7 @@ def plan_combine(
     """It takes the dispatch's offsets, then these four tensors. `rows` is None if they are in `buffer`."""
     layout, device, header = Layout(s), buffer.device, buffer.data_ptr()
     source = None if rows is None else RowInput(rows, 16 if s.fp8_combine else 1)
-    offer = _row_offer(s, None if source is None else source.rows, device)
+    offer = _plan_row_offer(s, None if source is None else source.rows, device)
     staged = (layout.fp8_rows, layout.fp8_scales) if s.fp8_combine else (layout.rows, 0)
     tensors = launch_combine.Tensors(
         torch.empty(
@@ -112,4 +119,4 @@ def plan_combine(
 
 
 def meet_to_close(s: Settings, buffer: Tensor) -> None:
-    _row_offer(s, None, buffer.device)(0, 0, 0, 0, buffer.data_ptr(), fields.CLOSING)
+    _plan_row_offer(s, None, buffer.device)(0, 0, 0, 0, buffer.data_ptr(), fields.CLOSING)
