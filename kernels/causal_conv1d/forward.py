@@ -25,8 +25,7 @@ class Forward:
     def __init__(self, arch: str, v: Variant) -> None:
         self.arch, self.v, self.tiles = arch, v, tiling(v)
         if v.rolling is not None:
-            channels = v.channels if v.layout == "last" else 1
-            head = v._replace(layout="last", channels=channels, tokens=min(max(v.halo, 2), 4))
+            head = v._replace(layout="last", channels=v.state_channels, tokens=min(max(v.halo, 2), 4))
             self.roller = Roller(head, heads_only=True, gives_results=v.varlen)
 
     def prefetch(self, at: Tensors, tile: Tile, g: Geometry) -> None:
