@@ -155,19 +155,12 @@ def _fake_op(x: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-def _describe(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    seq_idx: Tensor | None = None,
-    initial_states: Tensor | None = None,
-    return_final_states: bool = False,
-    final_states_out: Tensor | None = None,
-    activation: str | None = None,
-) -> explain.Request:
-    _check(x, weight, bias, seq_idx, initial_states, None, (activation, None, None))
-    problem = layouts.tile_problem(weight, activation is not None, x, torch.empty_like(x, device="meta"))
-    return explain.Request(families.FORWARD, problem, x.device)
+def _describe(c: explain.Call) -> explain.Request:
+    _check(c.x, c.weight, c.bias, c.seq_idx, c.initial_states, None, (c.activation, None, None))
+    y = torch.empty_like(c.x, device="meta")
+    return explain.Request(
+        families.FORWARD, layouts.tile_problem(c.weight, c.activation is not None, c.x, y), c.x.device
+    )
 
 
 def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -71,10 +71,10 @@ def _prepare(*arguments: Any) -> Prepared:
 _run: Runner[Any] = Runner(_prepare)
 
 
-def _describe(x: Tensor, weight: Tensor, *rest: Any) -> explain.Request:
-    (*_, dy, silu), dx = rest, torch.empty_like(x, device="meta")
-    problem = layouts.tile_problem(weight, silu, x, dx, dy if _is_read_in_place(dy, dx) else dx)
-    return explain.Request(families.BACKWARD, problem, x.device)
+def _describe(c: explain.Call) -> explain.Request:
+    dx = torch.empty_like(c.x, device="meta")
+    problem = layouts.tile_problem(c.weight, c.silu, c.x, dx, c.dy if _is_read_in_place(c.dy, dx) else dx)
+    return explain.Request(families.BACKWARD, problem, c.x.device)
 
 
 gradients_op = ops.define(

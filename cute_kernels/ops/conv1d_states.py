@@ -206,39 +206,15 @@ def _request(tensors: tuple[Any, ...], out: Tensor | None, o: _Options) -> expla
     )
 
 
-def _describe_update(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    cache_seqlens: Tensor | None = None,
-    conv_state_indices: Tensor | None = None,
-    *,
-    num_accepted_tokens: Tensor | None = None,
-    pad_slot_id: int = -1,
-    out: Tensor | None = None,
-) -> explain.Request:
-    mode, positions = _update_mode(cache_seqlens, num_accepted_tokens)
-    tensors = x, weight, bias, conv_state, conv_state_indices, positions
-    return _request(tensors, out, _Options(mode, activation, pad_slot_id, None))
+def _describe_update(c: explain.Call) -> explain.Request:
+    mode, positions = _update_mode(c.cache_seqlens, c.num_accepted_tokens)
+    tensors = c.x, c.weight, c.bias, c.conv_state, c.conv_state_indices, positions
+    return _request(tensors, c.out, _Options(mode, c.activation, c.pad_slot_id, None))
 
 
-def _describe_varlen(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    conv_states: Tensor,
-    query_start_loc: Tensor,
-    cache_indices: Tensor | None = None,
-    has_initial_state: Tensor | None = None,
-    activation: str | None = None,
-    *,
-    pad_slot_id: int = -1,
-    out: Tensor | None = None,
-) -> explain.Request:
-    tensors = x, weight, bias, conv_states, cache_indices, query_start_loc, has_initial_state
-    return _request(tensors, out, _Options("varlen", activation, pad_slot_id, None))
+def _describe_varlen(c: explain.Call) -> explain.Request:
+    tensors = c.x, c.weight, c.bias, c.conv_states, c.cache_indices, c.query_start_loc, c.has_initial_state
+    return _request(tensors, c.out, _Options("varlen", c.activation, c.pad_slot_id, None))
 
 
 def _run_op(*args: Any) -> None:

@@ -13,7 +13,6 @@ from ..kernels.conv2d.launch import batched
 from ..kernels.conv2d.reference import ACTIVATIONS, Settings
 from ..runtime import ops
 from ..runtime.arguments import PTX_TYPES, check_dtype, check_one_device, check_out, check_shape, is_void
-from ..runtime.family import config_from_ints, config_to_ints
 from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from . import explain
@@ -57,19 +56,8 @@ def conv2d(
     if result is not None:
         return result
     settings, _ = _check(tensors[0], tensors[1], tensors[2], out, options)
-    arguments = (
-        settings.stride,
-        None if padding == "same" else settings.side_padding,
-        settings.dilation,
-        groups,
-        activation,
-        None if config is None else config_to_ints(config),
-    )
-    if out is None:
-        return _conv2d_op(*tensors, *arguments)
-    ops.check_no_gradient("conv2d", *tensors, out)
-    _conv2d_out_op(*tensors, out, *arguments)
-    return out
+    sides = None if padding == "same" else settings.side_padding
+    return _ops(tensors, out, settings.stride, sides, settings.dilation, groups, activation, config=config)
 
 
 def _autocast(tensor: Any) -> Any:
@@ -184,39 +172,20 @@ def _prepare(
 _run: Runner[_Options] = Runner(_prepare)
 
 
-def _describe(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *args: Any,
-    out: Tensor | None = None,
-    **kwargs: Any,
-) -> explain.Request:
-    x, filters, biases = map(_autocast, (input, weight, bias))
-    settings, _ = _check(x, filters, biases, out, _Options(*args, **kwargs))
-    return explain.Request(launch.FAMILY, launch.problem_of(x, filters, settings), x.device)
-
-
-def _from_op(
-    stride: list[int],
-    padding: list[int] | None,
-    dilation: list[int],
-    groups: int,
-    activation: str | None,
-    config: list[int] | None,
-) -> _Options:
-    sides = "same" if padding is None else tuple(padding)
-    return _Options(
-        tuple(stride), sides, tuple(dilation), groups, activation, config_from_ints(KernelConfig, config)
+def _describe(c: explain.Call) -> explain.Request:
+    x, weight, bias = map(_autocast, (c.input, c.weight, c.bias))
+    settings, _ = _check(
+        x, weight, bias, c.out, _Options(c.stride, c.padding, c.dilation, c.groups, c.activation)
     )
+    return explain.Request(launch.FAMILY, launch.problem_of(x, weight, settings), x.device)
 
 
-def _run_out_op(*args: Any) -> None:
-    _run(args[:3], args[3], _from_op(*args[4:]))
+def _from_op(stride: list[int], padding: list[int] | None, dilation: list[int], *rest: Any) -> _Options:
+    return _Options(tuple(stride), "same" if padding is None else tuple(padding), tuple(dilation), *rest)
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    return _new_result(x, _check(x, weight, bias, None, _from_op(*arguments))[1], x.device)
+    return _new_result(x, _check(x, weight, bias, None, _from_op(*arguments[:-1]))[1], x.device)
 
 
 def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -226,10 +195,10 @@ def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias = ctx.saved_tensors
-    settings = _settings(weight.shape[2:], _from_op(*ctx.arguments))
+    settings = _settings(weight.shape[2:], _from_op(*ctx.arguments[:-1]))
     if settings.activation != "none":
         # Worked out again, which spares the forward pass a second output.
-        sums = _conv2d_op(x, weight, bias, *ctx.arguments[:4], None, ctx.arguments[5])
+        sums = _ops.functional(x, weight, bias, *ctx.arguments[:4], None, ctx.arguments[5])
         gradient = reference.ACTIVATION_GRADIENTS[settings.activation](gradient, sums)
     wanted = [*ctx.needs_input_grad[:2], bias is not None and ctx.needs_input_grad[2]]
     for_x, for_weight, for_bias = torch.ops.aten.convolution_backward(
@@ -254,16 +223,14 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-_TENSORS = "Tensor input, Tensor weight, Tensor? bias"
-# No padding means "same".
-_OPTIONS = "int[] stride, int[]? padding, int[] dilation, int groups, str? activation, int[]? config"
-_conv2d_op = ops.define(
-    f"conv2d({_TENSORS}, {_OPTIONS}) -> Tensor",
-    lambda *args: _run(args[:3], None, _from_op(*args[3:])),
+_ops = ops.OpPair(
+    "conv2d",
+    "Tensor input, Tensor weight, Tensor? bias",
+    # No padding means "same".
+    ["int[] stride", "int[]? padding", "int[] dilation", "int groups", "str? activation"],
+    KernelConfig,
+    lambda inputs, out, *options: _run(inputs, out, _from_op(*options)),
     _fake,
 )
-_conv2d_out_op = ops.define(
-    f"conv2d_out({_TENSORS}, Tensor(a!) out, {_OPTIONS}) -> ()", _run_out_op, lambda *_: None
-)
-ops.define_backward(_conv2d_op, _backward, _save_arguments)
+ops.define_backward(_ops.functional, _backward, _save_arguments)
 explain.register(conv2d, _describe)

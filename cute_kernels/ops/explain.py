@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +20,14 @@ class Request(NamedTuple):
     device: torch.device
 
 
-_describers: dict[object, Callable[..., Request]] = {}
+# A call's arguments by name, defaults included.
+Call = SimpleNamespace
+
+_describers: dict[object, tuple[inspect.Signature, Callable[[Call], Request]]] = {}
 
 
-def register(op: Callable[..., Any], describe: Callable[..., Request]) -> None:
-    """`describe` takes the op's own arguments, but for `config`."""
-    _describers[op] = _describers[op.__qualname__] = describe
+def register(op: Callable[..., Any], describe: Callable[[Call], Request]) -> None:
+    _describers[op] = _describers[op.__qualname__] = inspect.signature(op), describe
 
 
 def request_of(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Request:
@@ -33,7 +36,10 @@ def request_of(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Reque
     if op not in _describers:
         names = ", ".join(name for name in _describers if isinstance(name, str))
         raise ValueError(f"op must be one of the functions {names}, or its name, got {op!r}")
-    return _describers[op](*args, **kwargs)
+    signature, describe = _describers[op]
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return describe(Call(**bound.arguments))
 
 
 def explain(

@@ -18,7 +18,6 @@ from ..kernels.gemv_nvfp4.operands import (
 )
 from ..runtime import ops
 from ..runtime.arguments import check_dtype, check_dtype_choice, check_one_device, check_out, is_void
-from ..runtime.family import config_from_ints, config_to_ints
 from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from . import explain
@@ -53,12 +52,7 @@ def gemv(
     if result is not None:
         return result
     dtype = _check(a, b, sfa, sfb, alphas, out, (out_dtype, config))
-    ints = None if config is None else config_to_ints(config)
-    if out is None:
-        return _gemv_op(a, b, sfa, sfb, alphas, factor, dtype, ints)
-    ops.check_no_gradient("gemv", a, b, sfa, sfb, alphas, out)
-    _gemv_out_op(a, b, sfa, sfb, alphas, factor, out, ints)
-    return out
+    return _ops((a, b, sfa, sfb, alphas), out, factor, dtype, config=config)
 
 
 def _split_alpha(alpha: object) -> tuple[Tensor | None, float]:
@@ -130,38 +124,23 @@ def _prepare(
 _run: Runner[_Options] = Runner(_prepare)
 
 
-def _describe(
-    a: Tensor,
-    b: Tensor,
-    sfa: Tensor,
-    sfb: Tensor,
-    *,
-    alpha: float | Tensor | None = None,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> explain.Request:
-    _check(a, b, sfa, sfb, None if alpha is None else _split_alpha(alpha)[0], out, (out_dtype, None))
-    return explain.Request(launch.FAMILY, launch.problem_of(batch_first(a, b, sfa, sfb)), a.device)
-
-
-def _run_op(*args: Any) -> Tensor:
-    factor, dtype, ints = args[5:]
-    return _run(args[:5], None, (dtype, config_from_ints(KernelConfig, ints)), factor)
-
-
-def _run_out_op(*args: Any) -> None:
-    factor, out, ints = args[5:]
-    _run(args[:5], out, (None, config_from_ints(KernelConfig, ints)), factor)
+def _describe(c: explain.Call) -> explain.Request:
+    operands = c.a, c.b, c.sfa, c.sfb
+    _check(*operands, None if c.alpha is None else _split_alpha(c.alpha)[0], c.out, (c.out_dtype, None))
+    return explain.Request(launch.FAMILY, launch.problem_of(batch_first(*operands)), c.a.device)
 
 
 def _fake(a: Tensor, b: Tensor, *args: Any) -> Tensor:
     return a.new_empty_strided(*result_layout(a, b), dtype=args[-2])
 
 
-_INPUTS = "Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor? alphas, float alpha"
-_gemv_op = ops.define(f"gemv({_INPUTS}, ScalarType out_dtype, int[]? config) -> Tensor", _run_op, _fake)
-_gemv_out_op = ops.define(
-    f"gemv_out({_INPUTS}, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None
+_ops = ops.OpPair(
+    "gemv",
+    "Tensor a, Tensor b, Tensor sfa, Tensor sfb, Tensor? alphas",
+    ["float alpha", "ScalarType out_dtype"],
+    KernelConfig,
+    lambda inputs, out, factor, *options: _run(inputs, out, options, factor),
+    _fake,
 )
-ops.refuse_backward(_gemv_op, "gemv")
+ops.refuse_backward(_ops.functional, "gemv")
 explain.register(gemv, _describe)

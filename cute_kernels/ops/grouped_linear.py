@@ -11,7 +11,6 @@ from ..kernels.gemv_nvfp4.experts.config import products
 from ..kernels.gemv_nvfp4.linear.config import KernelConfig
 from ..runtime import ops
 from ..runtime.arguments import INDEX_DTYPES, check_dtype, check_one_device, check_out, check_shape
-from ..runtime.family import config_from_ints, config_to_ints
 from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from ..tensor import NVFP4Tensor, check_fields, check_type
@@ -39,12 +38,7 @@ def grouped_linear(
     if result is not None:
         return result
     _check(*inputs, out, config)
-    ints = None if config is None else config_to_ints(config)
-    if out is None:
-        return _grouped_op(*inputs, ints)
-    ops.check_no_gradient("grouped_linear", *inputs, out)
-    _grouped_out_op(*inputs, out, ints)
-    return out
+    return _ops(inputs, out, config=config)
 
 
 def check_experts(name: str, weight: Sequence[Tensor]) -> tuple[int, int, int]:
@@ -95,21 +89,10 @@ def _prepare(rows: Tensor, *arguments: Any) -> Prepared:
 _run: Runner[KernelConfig | None] = Runner(_prepare)
 
 
-def _describe(
-    rows: Tensor,
-    weight: NVFP4Tensor,
-    expert_offsets: Tensor,
-    bias: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-) -> explain.Request:
-    check_type("weight", weight)
-    _check(rows, *weight.fields, expert_offsets, bias, out, None)
-    return explain.Request(launch.FAMILY, launch.problem_of(rows, [weight.fields]), rows.device)
-
-
-def _run_out_op(*args: Any) -> None:
-    _run(args[:6], args[6], config_from_ints(KernelConfig, args[7]))
+def _describe(c: explain.Call) -> explain.Request:
+    check_type("weight", c.weight)
+    _check(c.rows, *c.weight.fields, c.expert_offsets, c.bias, c.out, None)
+    return explain.Request(launch.FAMILY, launch.problem_of(c.rows, [c.weight.fields]), c.rows.device)
 
 
 def _new_gradients(gradient: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,14 +117,13 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return for_rows if wanted[0] else None, *for_weights, None, for_bias if wanted[5] else None, None
 
 
-_TENSORS = "Tensor rows, Tensor data, Tensor scales, Tensor global_scale, Tensor offsets, Tensor? bias"
-_grouped_op = ops.define(
-    f"grouped_linear({_TENSORS}, int[]? config) -> Tensor",
-    lambda *args: _run(args[:6], None, config_from_ints(KernelConfig, args[6])),
+_ops = ops.OpPair(
+    "grouped_linear",
+    "Tensor rows, Tensor data, Tensor scales, Tensor global_scale, Tensor offsets, Tensor? bias",
+    [],
+    KernelConfig,
+    _run,
     lambda rows, data, *_: rows.new_empty((rows.shape[0], data.shape[1])),
-)
-_grouped_out_op = ops.define(
-    f"grouped_linear_out({_TENSORS}, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None
 )
 _gradients_op = ops.define(
     "grouped_linear_gradients(Tensor gradient, Tensor data, Tensor scales, Tensor global_scale, "
@@ -149,6 +131,8 @@ _gradients_op = ops.define(
     _gradients,
     lambda gradient, data, *_: _new_gradients(gradient, data),
 )
-ops.define_backward(_grouped_op, _backward, lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:5]))
+ops.define_backward(
+    _ops.functional, _backward, lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:5])
+)
 ops.refuse_backward(_gradients_op, "grouped_linear's gradient")
 explain.register(grouped_linear, _describe)

@@ -12,7 +12,6 @@ from ..kernels.gemv_nvfp4.linear.dense import Slabs
 from ..kernels.gemv_nvfp4.linear.launch import matrix_shape
 from ..runtime import ops
 from ..runtime.arguments import check_dtype, check_one_device, check_out, check_shape, is_void
-from ..runtime.family import config_from_ints, config_to_ints
 from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from ..tensor import NVFP4Tensor, check_fields, check_type
@@ -39,12 +38,7 @@ def linear(
     if result is not None:
         return result
     _check(*inputs, out, config)
-    ints = None if config is None else config_to_ints(config)
-    if out is None:
-        return _linear_op(*inputs, ints)
-    ops.check_no_gradient("linear", *inputs, out)
-    _linear_out_op(*inputs, out, ints)
-    return out
+    return _ops(inputs, out, config=config)
 
 
 def _check(
@@ -122,16 +116,11 @@ _run: Runner[KernelConfig | None] = Runner(_prepare)
 _run_input_gradient: Runner[None] = Runner(_prepare_input_gradient)
 
 
-def _describe(
-    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
-) -> explain.Request:
-    check_type("weight", weight)
-    _check(x, weight.data, weight.scales, weight.global_scale, bias, out, None)
-    return explain.Request(launch.FAMILY, launch.problem_of(x, weight.data, weight.scales), x.device)
-
-
-def _run_out_op(*args: Any) -> None:
-    _run(args[:5], args[5], config_from_ints(KernelConfig, args[6]))
+def _describe(c: explain.Call) -> explain.Request:
+    check_type("weight", c.weight)
+    data, scales, global_scale = c.weight.fields
+    _check(c.x, data, scales, global_scale, c.bias, c.out, None)
+    return explain.Request(launch.FAMILY, launch.problem_of(c.x, data, scales), c.x.device)
 
 
 def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -156,21 +145,19 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _WEIGHT = "Tensor data, Tensor scales, Tensor global_scale"
-_linear_op = ops.define(
-    f"linear(Tensor x, {_WEIGHT}, Tensor? bias, int[]? config) -> Tensor",
-    lambda *args: _run(args[:5], None, config_from_ints(KernelConfig, args[5])),
+_ops = ops.OpPair(
+    "linear",
+    f"Tensor x, {_WEIGHT}, Tensor? bias",
+    [],
+    KernelConfig,
+    _run,
     lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[0])),
-)
-_linear_out_op = ops.define(
-    f"linear_out(Tensor x, {_WEIGHT}, Tensor? bias, Tensor(a!) out, int[]? config) -> ()",
-    _run_out_op,
-    lambda *_: None,
 )
 _input_gradient_op = ops.define(
     f"linear_input_gradient(Tensor gradient, {_WEIGHT}) -> Tensor",
     lambda *args: _run_input_gradient(args, None, None),
     lambda gradient, data, *_: gradient.new_empty((gradient.shape[0], 2 * data.shape[1])),
 )
-ops.define_backward(_linear_op, _backward, _save_weights)
+ops.define_backward(_ops.functional, _backward, _save_weights)
 ops.refuse_backward(_input_gradient_op, "linear's gradient")
 explain.register(linear, _describe)

@@ -18,7 +18,6 @@ from ..runtime.arguments import (
     check_out,
     check_shape,
 )
-from ..runtime.family import config_from_ints, config_to_ints
 from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from . import explain
@@ -46,12 +45,7 @@ def moe_combine(
     if result is not None:
         return result
     dtype = _check(*tensors, out, (out_dtype, config))
-    ints = None if config is None else config_to_ints(config)
-    if out is None:
-        return _combine_op(*tensors, dtype, ints)
-    ops.check_no_gradient("moe_combine", *tensors, out)
-    _combine_out_op(*tensors, out, ints)
-    return out
+    return _ops(tensors, out, dtype, config=config)
 
 
 def check_terms(shape: tuple[int, int, int], weights: Tensor | None, residual: Tensor | None) -> None:
@@ -120,22 +114,9 @@ def _prepare(*arguments: Any) -> Prepared:
 _run: Runner[_Options] = Runner(_prepare)
 
 
-def _describe(
-    rows: Tensor,
-    slots: Tensor,
-    topk_weights: Tensor | None = None,
-    *,
-    scales: Tensor | None = None,
-    residual: Tensor | None = None,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> explain.Request:
-    _check(rows, slots, topk_weights, scales, residual, out, (out_dtype, None))
-    return explain.Request(launch.FAMILY, launch.problem_of(rows, slots), rows.device)
-
-
-def _run_out_op(*args: Any) -> None:
-    _run(args[:5], args[5], (None, config_from_ints(KernelConfig, args[6])))
+def _describe(c: explain.Call) -> explain.Request:
+    _check(c.rows, c.slots, c.topk_weights, c.scales, c.residual, c.out, (c.out_dtype, None))
+    return explain.Request(launch.FAMILY, launch.problem_of(c.rows, c.slots), c.rows.device)
 
 
 def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -162,7 +143,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     if wanted[2]:
         for_weights = torch.zeros_like(weights)
         for k in range(slots.shape[1]):
-            terms = _combine_op(rows, slots[:, k, None], None, scales, None, torch.float32, None)
+            terms = _ops.functional(rows, slots[:, k, None], None, scales, None, torch.float32, None)
             for_weights[:, k] = (terms * gradient).sum(1).where(chosen[:, k], 0)
     if wanted[3]:
         for_scales = ops.no_backward(gradient, scales.shape, scales.dtype, "moe_combine's scales")
@@ -170,14 +151,13 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return for_rows, None, for_weights, for_scales, for_residual, None, None
 
 
-_TENSORS = "Tensor rows, Tensor slots, Tensor? topk_weights, Tensor? scales, Tensor? residual"
-_combine_op = ops.define(
-    f"moe_combine({_TENSORS}, ScalarType out_dtype, int[]? config) -> Tensor",
-    lambda *args: _run(args[:5], None, (args[5], config_from_ints(KernelConfig, args[6]))),
+_ops = ops.OpPair(
+    "moe_combine",
+    "Tensor rows, Tensor slots, Tensor? topk_weights, Tensor? scales, Tensor? residual",
+    ["ScalarType out_dtype"],
+    KernelConfig,
+    lambda inputs, out, *options: _run(inputs, out, options),
     lambda rows, slots, *args: rows.new_empty((slots.shape[0], rows.shape[1]), dtype=args[3]),
 )
-_combine_out_op = ops.define(
-    f"moe_combine_out({_TENSORS}, Tensor(a!) out, int[]? config) -> ()", _run_out_op, lambda *_: None
-)
-ops.define_backward(_combine_op, _backward, _save_arguments)
+ops.define_backward(_ops.functional, _backward, _save_arguments)
 explain.register(moe_combine, _describe)

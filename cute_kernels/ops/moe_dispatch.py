@@ -113,13 +113,10 @@ def _prepare(x: Tensor, ids: Tensor, scales: Tensor | None, _: None, options: _O
 _run: Runner[_Options] = Runner(_prepare)
 
 
-def _describe(
-    x: Tensor, topk_ids: Tensor, num_experts: int, *, scales: Tensor | None = None, align: int = 1
-) -> explain.Request:
-    _check(x, topk_ids, scales, (num_experts, align, None))
-    return explain.Request(
-        launch.FAMILY, launch.problem_of(x, topk_ids, int(num_experts), int(align)), x.device
-    )
+def _describe(c: explain.Call) -> explain.Request:
+    _check(c.x, c.topk_ids, c.scales, (c.num_experts, c.align, None))
+    problem = launch.problem_of(c.x, c.topk_ids, int(c.num_experts), int(c.align))
+    return explain.Request(launch.FAMILY, problem, c.x.device)
 
 
 def _all_tensors(rows: Tensor, scales: Tensor | None, *indices: Tensor) -> tuple[Tensor, ...]:

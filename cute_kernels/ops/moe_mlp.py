@@ -11,7 +11,7 @@ from ..kernels.gemv_nvfp4.experts.config import products
 from ..kernels.gemv_nvfp4.linear.config import KernelConfig
 from ..runtime import ops
 from ..runtime.arguments import INDEX_DTYPES, PTX_TYPES, check_dtype, check_one_device, check_out, check_shape
-from ..runtime.family import ceil_div, config_from_ints, config_to_ints
+from ..runtime.family import ceil_div
 from ..runtime.runner import Prepared, Runner
 from ..runtime.selection import check_config_type
 from ..tensor import NVFP4Tensor, check_type
@@ -47,12 +47,7 @@ def moe_mlp(
     if result is not None:
         return result
     _check(*inputs, out, (activation, config))
-    ints = None if config is None else config_to_ints(config)
-    if out is None:
-        return _mlp_op(*inputs, activation, ints)
-    ops.check_no_gradient("moe_mlp", *inputs, out)
-    _mlp_out_op(*inputs, out, activation, ints)
-    return out
+    return _ops(inputs, out, activation, config=config)
 
 
 def check_activation(activation: object) -> None:
@@ -137,40 +132,24 @@ def _prepare(x: Tensor, *arguments: Any) -> Prepared:
 _run: Runner[Any] = Runner(_prepare)
 
 
-def _describe(
-    x: Tensor,
-    gate_up: NVFP4Tensor,
-    down: NVFP4Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    *,
-    activation: str = "silu",
-    out: Tensor | None = None,
-) -> explain.Request:
-    check_type("gate_up", gate_up)
-    check_type("down", down)
-    _check(x, *gate_up.fields, *down.fields, topk_ids, topk_weights, out, (activation, None))
-    problem = launch.problem_of(x, [gate_up.fields, down.fields], max(topk_ids.shape[1], 1))
-    return explain.Request(launch.FAMILY, problem, x.device)
-
-
-def _run_out_op(*args: Any) -> None:
-    _run(args[:9], args[9], (args[10], config_from_ints(KernelConfig, args[11])))
+def _describe(c: explain.Call) -> explain.Request:
+    check_type("gate_up", c.gate_up)
+    check_type("down", c.down)
+    _check(c.x, *c.gate_up.fields, *c.down.fields, c.topk_ids, c.topk_weights, c.out, (c.activation, None))
+    problem = launch.problem_of(c.x, [c.gate_up.fields, c.down.fields], max(c.topk_ids.shape[1], 1))
+    return explain.Request(launch.FAMILY, problem, c.x.device)
 
 
 _WEIGHTS = ", ".join(
     f"Tensor {name}_{field}" for name in ("up", "down") for field in ("data", "scales", "factor")
 )
-_TENSORS = f"Tensor x, {_WEIGHTS}, Tensor topk_ids, Tensor topk_weights"
-_mlp_op = ops.define(
-    f"moe_mlp({_TENSORS}, str activation, int[]? config) -> Tensor",
-    lambda *args: _run(args[:9], None, (args[9], config_from_ints(KernelConfig, args[10]))),
+_ops = ops.OpPair(
+    "moe_mlp",
+    f"Tensor x, {_WEIGHTS}, Tensor topk_ids, Tensor topk_weights",
+    ["str activation"],
+    KernelConfig,
+    lambda inputs, out, *options: _run(inputs, out, options),
     lambda x, *_: x.new_empty(x.shape),
 )
-_mlp_out_op = ops.define(
-    f"moe_mlp_out({_TENSORS}, Tensor(a!) out, str activation, int[]? config) -> ()",
-    _run_out_op,
-    lambda *_: None,
-)
-ops.refuse_backward(_mlp_op, "moe_mlp")
+ops.refuse_backward(_ops.functional, "moe_mlp")
 explain.register(moe_mlp, _describe)

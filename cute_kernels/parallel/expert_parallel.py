@@ -264,28 +264,17 @@ class ExpertParallel:
         if shared is not None:
             shared.close(all_are_here)
 
-    def _describe_dispatch(
-        self, x: Tensor, topk_ids: Tensor, *, scales: Tensor | None = None
-    ) -> explain.Request:
-        self._check_dispatch(x, topk_ids, scales)
-        return explain.Request(
-            launch_dispatch.FAMILY, launch.dispatch_problem(self._settings, len(x)), x.device
-        )
+    def _describe_dispatch(self, c: explain.Call) -> explain.Request:
+        self._check_dispatch(c.x, c.topk_ids, c.scales)
+        problem = launch.dispatch_problem(self._settings, len(c.x))
+        return explain.Request(launch_dispatch.FAMILY, problem, c.x.device)
 
-    def _describe_combine(
-        self,
-        expert_rows: Tensor,
-        d: RankDispatched,
-        topk_weights: Tensor | None = None,
-        *,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-    ) -> explain.Request:
-        self._check_combine(expert_rows, d, topk_weights, residual, out)
-        zero_copy = self._peer is not None and self._peer.is_in_place(expert_rows)
+    def _describe_combine(self, c: explain.Call) -> explain.Request:
+        self._check_combine(c.expert_rows, c.d, c.topk_weights, c.residual, c.out)
+        zero_copy = self._peer is not None and self._peer.is_in_place(c.expert_rows)
         problem = launch.combine_problem(self._settings, self._latest[1], zero_copy)
-        return explain.Request(launch_combine.FAMILY, problem, expert_rows.device)
+        return explain.Request(launch_combine.FAMILY, problem, c.expert_rows.device)
 
 
-explain.register(ExpertParallel.dispatch, ExpertParallel._describe_dispatch)
-explain.register(ExpertParallel.combine, ExpertParallel._describe_combine)
+explain.register(ExpertParallel.dispatch, lambda c: c.self._describe_dispatch(c))
+explain.register(ExpertParallel.combine, lambda c: c.self._describe_combine(c))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .family import config_from_ints, config_to_ints
+
 # Two copies of the package in one process must not replace each other's ops.
 NAMESPACE = re.sub(r"\W", "_", __name__.removesuffix(".runtime.ops"))
 
@@ -23,6 +25,40 @@ def define[ResultT](
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
     op: Callable[..., ResultT] = getattr(getattr(torch.ops, NAMESPACE), name).default
     return op
+
+
+class OpPair:
+    """The ops `name` and `name_out`, since one that fills a tensor can have no backward."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: str,
+        options: Sequence[str],
+        config_type: type[Any],
+        run: Callable[..., Tensor],
+        fake: Callable[..., Tensor],
+    ) -> None:
+        """`inputs` and `options` are schema text. Both ops call `run(inputs, out, *options, config)`."""
+        count, rest = inputs.count(",") + 1, ", ".join([*options, "int[]? config"])
+
+        def new(*args: Any) -> Tensor:
+            return run(args[:count], None, *args[count:-1], config_from_ints(config_type, args[-1]))
+
+        def fill(*args: Any) -> None:
+            run(args[:count], *args[count:-1], config_from_ints(config_type, args[-1]))
+
+        self._name = name
+        self.functional = define(f"{name}({inputs}, {rest}) -> Tensor", new, fake)
+        self._filling = define(f"{name}_out({inputs}, Tensor(a!) out, {rest}) -> ()", fill, lambda *_: None)
+
+    def __call__(self, inputs: Sequence[Any], out: Tensor | None, *options: Any, config: Any) -> Tensor:
+        ints = None if config is None else config_to_ints(config)
+        if out is None:
+            return self.functional(*inputs, *options, ints)
+        check_no_gradient(self._name, *inputs, out)
+        self._filling(*inputs, out, *options, ints)
+        return out
 
 
 def define_backward(op: Any, backward: Callable[..., Any], setup: Callable[..., None]) -> None:

@@ -40,7 +40,7 @@ def test_ops_pass_opcheck(device):
     ops = getattr(torch.ops, NAMESPACE)
     results = torch.library.opcheck(ops.gemv, (*inputs, None, 1.0, torch.float32, None))
     assert set(results.values()) == {"SUCCESS"}
-    results = torch.library.opcheck(ops.gemv_out, (*inputs, None, 1.0, gemv32(*inputs), None))
+    results = torch.library.opcheck(ops.gemv_out, (*inputs, None, gemv32(*inputs), 1.0, torch.float32, None))
     assert set(results.values()) == {"SUCCESS"}
 
 
