@@ -42,6 +42,11 @@ class Case(abc.ABC):
     def traffic(self) -> tuple[int, int]:
         """The fewest bytes that the op must read and write."""
 
+    @property
+    def passes(self) -> list[tuple[int, int]]:
+        """The traffic of each pass over memory that the op can't do without."""
+        return [self.traffic]
+
     def run(self, arguments: tuple[Any, ...], config: Any = None) -> Tensor:
         return type(self).op(*arguments, config=config)
 
