@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from cute_kernels.cli.ahead import OPS, kernels_of
 from cute_kernels.kernels.causal_conv1d import families as conv1d
 from cute_kernels.kernels.conv2d import launch as conv2d
 from cute_kernels.kernels.floor import launch as floor
@@ -14,7 +15,7 @@ from cute_kernels.kernels.gemv_nvfp4.convert import launch as convert
 from cute_kernels.kernels.gemv_nvfp4.experts import launch as experts
 from cute_kernels.kernels.gemv_nvfp4.linear import launch as linear
 from cute_kernels.kernels.moe_combine import launch_combine, launch_dispatch
-from cute_kernels.runtime.compiler import KernelSpec, compile_kernel
+from cute_kernels.runtime.compiler import KernelSpec, compile_kernel, compile_object
 from cute_kernels.runtime.device import TYPICAL_DEVICES
 from cute_kernels.runtime.tables import read_table, table_path
 
@@ -132,6 +133,14 @@ def test_kernels_compile_without_spills(kernels, arch, share):
             kernels[arch] = representatives(kernels[arch])
     for spec in kernels[arch][share :: SHARES[arch]]:
         assert compile_kernel(spec, arch, forbid_spills=True) is not None, spec
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_sample_of_what_precompile_lists_compiles(op):
+    """CI runs this with the oldest supported DSL too."""
+    last_of_each = {spec.builder: spec for spec in kernels_of([op], "sm_90a", ["fp16"])}
+    for spec in last_of_each.values():
+        assert compile_object(spec, "sm_90a").startswith(b"\x7fELF"), spec
 
 
 def test_a_spill_would_be_noticed():

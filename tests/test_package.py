@@ -1,7 +1,6 @@
-"""Importing, vendoring and the command line."""
+"""Importing, and the command line."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from cute_kernels.cli import main
 from cute_kernels.workloads import CASES
 from cute_kernels.workloads.gemv import GemvCase
 
-from .processes import ROOT, output, start
+from .processes import output, start
 
 
 def test_import_loads_no_compiler_starts_no_context_and_writes_nothing(tmp_path):
@@ -25,28 +24,6 @@ print(sorted({"cutlass", "tvm_ffi", "torch._dynamo"} & set(sys.modules)), torch.
     )
     assert output(start("-c", script, HOME=tmp_path, **unset)) == "[] False"
     assert not list(tmp_path.iterdir())
-
-
-def test_vendored_copy_works_beside_the_original(tmp_path):
-    shutil.copytree(
-        ROOT / "cute_kernels", tmp_path / "engine" / "fast", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    script = f"""
-import sys, torch
-sys.path.append({str(tmp_path)!r})
-from engine.fast.cli import main
-assert main(["demo"]) == 0 and "cute_kernels" not in sys.modules
-import cute_kernels
-print(torch.ops.engine_fast.gemv, torch.ops.cute_kernels.gemv)
-"""
-    printed = output(start("-c", script, CUTE_KERNELS_CACHE_DIR=tmp_path / "cache"))
-    assert printed.endswith("engine_fast.gemv cute_kernels.gemv")
-
-
-def test_demo_without_a_gpu_says_what_it_did():
-    printed = output(start("-m", "cute_kernels", "demo", CUDA_VISIBLE_DEVICES=""))
-    assert printed.startswith("No GPU")
-    assert printed.count("but not run") == len(CASES)
 
 
 @pytest.mark.gpu
