@@ -6,7 +6,10 @@ from .processes import ROOT
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("gemv", "linear", "conv2d", "conv1d", "experts", "moe", "tuning")),
+    *(
+        f"docs/{name}.md"
+        for name in ("gemv", "linear", "conv2d", "conv1d", "engines", "experts", "moe", "tuning")
+    ),
 ]
 
 
