@@ -69,8 +69,8 @@ def _new_data(x: Tensor, device: Any = None) -> Tensor:
     return x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=torch.uint8, device=device)
 
 
-def _new_scales(x: Tensor) -> Tensor:
-    return x.new_empty((*x.shape[:-1], x.shape[-1] // BLOCK), dtype=torch.float8_e4m3fn)
+def _new_scales(x: Tensor, device: Any = None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // BLOCK), dtype=torch.float8_e4m3fn, device=device)
 
 
 def _new_dense(data: Tensor, dtype: torch.dtype, device: Any = None) -> Tensor:
@@ -82,12 +82,17 @@ def _prepare_global_scale(x: Tensor, *_: None) -> Prepared:
     return Prepared.like(_new_global_scale(x, "meta"), fill)
 
 
-def _prepare_quantize(x: Tensor, global_scale: Tensor, scales: Tensor, *_: None) -> Prepared:
-    data = _new_data(x, "meta")
-    if is_void(x):
-        return Prepared.like(data, lambda *_: None)
-    convert = plan_conversion("quantize", x, data, scales, global_scale)
-    return Prepared.like(data, lambda x, global_scale, scales, data: convert(x, data, scales, global_scale))
+def _prepare_quantize(x: Tensor, global_scale: Tensor, *_: None) -> Prepared:
+    data, scales = _new_data(x, "meta"), _new_scales(x, "meta")
+    convert = None if is_void(x) else plan_conversion("quantize", x, data, scales, global_scale)
+
+    def fill(x: Tensor, global_scale: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+        scales = _new_scales(x)
+        if convert is not None:
+            convert(x, data, scales, global_scale)
+        return data, scales
+
+    return Prepared.like(data, fill)._replace(several=True)
 
 
 def _prepare_dequantize(
@@ -112,9 +117,8 @@ def _run_global_scale(x: Tensor) -> Tensor:
     return _global_scale((x,), None, None)
 
 
-def _run_quantize(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _new_scales(x)
-    return _quantize((x, global_scale, scales), None, None), scales
+def _run_quantize(x: Tensor, global_scale: Tensor) -> Any:
+    return _quantize((x, global_scale), None, None)
 
 
 def _run_dequantize(data: Tensor, scales: Tensor, global_scale: Tensor, dtype: torch.dtype) -> Tensor:
