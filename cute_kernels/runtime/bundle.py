@@ -1,7 +1,6 @@
 """Loads kernels from a bundle: a shared library that `linker` made, and that needs no compiler."""
 
 import ctypes
-import dataclasses
 import functools
 import json
 import os
@@ -66,10 +65,6 @@ class Bundle:
 
     def _refusal(self, reason: str) -> BundleError:
         return BundleError(f"can't use the bundle {self.path}, which {VARIABLE} names: {reason}")
-
-
-def manifest_bytes(manifest: Manifest) -> bytes:
-    return json.dumps(dataclasses.asdict(manifest)).encode() + b"\0"
 
 
 def _driver_cuda() -> int:

@@ -77,7 +77,7 @@ def precompile(specs: Iterable[KernelSpec], arch: str) -> int:
     pool = compiler.process_pool()
     try:
         jobs = [pool.submit(_store, spec, arch, root) for spec in missing]
-        for job in tqdm(as_completed(jobs), "compiling", len(jobs), leave=False, unit="kernel"):
+        for job in tqdm(as_completed(jobs), "compiling", len(jobs), leave=False, unit="kernel", delay=1):
             job.result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,18 +1,23 @@
 """Links compiled kernels into a bundle."""
 
+import dataclasses
+import json
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .bundle import MANIFEST, TRAILER, Manifest, manifest_bytes
+from .bundle import MANIFEST, TRAILER, Manifest
 from .compiler import sources_fingerprint
 
-_MANIFEST_SOURCE = f"""
-.section .rodata
-.globl {MANIFEST}
-{MANIFEST}: .incbin "manifest.json"
-.section .note.GNU-stack, "", %progbits
+# Kernels call this when a launch fails, and the static runtime of DSL 4.8 lacks it.
+_ERROR_REPORTER = """
+const char *cudaGetErrorString(int);
+__attribute__((weak))
+void CuteDSLRT_TVMFFISetRaisedCudaError(void (*set)(const char *, const char **, int), int code) {
+    const char *parts[] = {"CUDA error: ", cudaGetErrorString(code)};
+    set("RuntimeError", parts, 2);
+}
 """
 # All else is hidden, so that two bundles in a process don't share any state.
 _EXPORTS = f"{{ global: __tvm_ffi_*; {MANIFEST}; local: *; }};"
@@ -32,14 +37,14 @@ def link(objects: Iterable[bytes], archs: Sequence[str], path: Path) -> Manifest
             (folder / files[-1]).write_bytes(code)
         versions = cutlass.__version__, cutlass.CUDA_VERSION.major, tvm_ffi.__version__
         manifest = Manifest(list(archs), len(files), sources_fingerprint(), *versions)
-        (folder / "manifest.json").write_bytes(manifest_bytes(manifest))
-        (folder / "manifest.s").write_text(_MANIFEST_SOURCE)
+        literal = json.dumps(json.dumps(dataclasses.asdict(manifest)))
+        (folder / "glue.c").write_text(f"const char {MANIFEST}[] = {literal};{_ERROR_REPORTER}")
         (folder / "exports").write_text(_EXPORTS)
         (folder / "objects").write_text("\n".join(files))
         runtime = Path(get_libdir(), "libcuda_dialect_runtime_static.a")
-        options = "-shared", "-s", "-Wl,--gc-sections,--version-script=exports", "-o", "bundle.so"
+        options = "-shared", "-fPIC", "-s", "-Wl,--gc-sections,--version-script=exports", "-o", "bundle.so"
         linked = subprocess.run(
-            ["cc", *options, "manifest.s", "@objects", runtime], cwd=folder, capture_output=True, text=True
+            ["cc", *options, "glue.c", "@objects", runtime], cwd=folder, capture_output=True, text=True
         )
         if linked.returncode:
             raise OSError(f"cc could not link the bundle: {linked.stderr.strip()}")

@@ -53,8 +53,13 @@ try:
     load_kernel({OTHER_SPEC}, {ARCH!r})
 except ck.BundleError as error:
     print(error)
+try:
+    load_kernel({KERNELS[0]}, {ARCH!r})(0, 0, (1, 0, 0, 0, 0), 0)
+except RuntimeError as error:
+    print(error)
 """
-    printed = output(start("-c", script))
+    printed = output(start("-c", script, CUDA_VISIBLE_DEVICES=""))
+    assert "CUDA" in printed.splitlines()[-1]  # A launch that fails raises.
     assert f"floor.move(64, 2) for {ARCH}" in printed
     assert f"{path} lacks it" in printed
 
