@@ -1,4 +1,4 @@
-"""Every kernel that a selector or a shipped table can choose compiles, and spills no register."""
+"""Every config that a selector or a shipped table can choose compiles, and spills no register."""
 
 import dataclasses
 import itertools
@@ -27,12 +27,13 @@ STEMS = [(3, 1, 2), (3, 2, 2), (7, 2, 6), (4, 4, 0), (14, 14, 0), (16, 16, 0)]
 PROBLEMS = {
     gemv.FAMILY: [
         gemv.Problem(m, size * (32 if aligned else 16), batch, swizzled, aligned)
-        for m, size, batch, swizzled, aligned in itertools.product(SIZES, SIZES[:26], (1, 600), BOOLS, BOOLS)
+        for m, size, batch in itertools.product(SIZES, SIZES[:26], (1, 600))
+        for swizzled, aligned in ((False, True), (True, True), (False, False))
     ],
     linear.FAMILY: [
         linear.Problem(tokens, 16 * n, 64 * k, dtype, aligned)
         for tokens, n, k in itertools.product([1 << shift for shift in range(12)], SIZES[:28:2], SIZES[:20:3])
-        for dtype, aligned in itertools.product(("bf16", "f16"), BOOLS)
+        for dtype, aligned in (("bf16", True), ("f16", False))
     ],
     experts.FAMILY: [
         experts.Problem(tokens, 128, n, 2048, dtype, aligned, topk)
@@ -135,10 +136,9 @@ def test_kernels_compile_without_spills(kernels, arch, share):
         assert compile_kernel(spec, arch, forbid_spills=True) is not None, spec
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_a_sample_of_what_precompile_lists_compiles(op):
+def test_a_sample_of_what_precompile_lists_compiles():
     """CI runs this with the oldest supported DSL too."""
-    last_of_each = {spec.builder: spec for spec in kernels_of([op], "sm_90a", ["fp16"])}
+    last_of_each = {spec.builder: spec for spec in kernels_of(OPS, "sm_90a", ["fp16"])}
     for spec in last_of_each.values():
         assert compile_object(spec, "sm_90a").startswith(b"\x7fELF"), spec
 

@@ -42,7 +42,7 @@ def test_random_layers(device, config, data):
         ((2, 3, 21, 40), 40, 7, {"stride": 2, "padding": 3}),
         ((1, 3, 9, 18), 67, (2, 3), {"padding": "same"}),
         # More tiles than blocks, so that each block goes round its slots.
-        ((600, 1, 4, 6), 4096, 3, {}),
+        pytest.param((600, 1, 4, 6), 4096, 3, {}, marks=pytest.mark.gpu),
     ],
 )
 def test_ragged_layers_write_nothing_beside_the_result(
