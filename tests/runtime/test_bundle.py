@@ -14,6 +14,8 @@ from cute_kernels.workloads.base import check_result
 
 from ..processes import output, start
 
+pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="a bundle uses torch's CUDA runtime")
+
 ARCH, OTHER_SPEC = "sm_90a", KernelSpec("floor.move", (64, 2))
 # As if only torch and tvm-ffi were installed.
 BARE = """
