@@ -92,11 +92,9 @@ def _sweep(case: Case, device: Device) -> dict[Any, float]:
     """The times of the heuristic's config and of the best few."""
     family, problem, _ = case.request()
     torch.cuda.empty_cache()
-    cycle = case.argument_cycle()
     # Not of the cycle, whose states an op may update.
     checked = case.arguments("cuda")
     expected = case.expected(*checked)
-    rough = {}
     for config in tqdm(family.candidates(problem, device), str(case), leave=False, unit="config"):
         result = case.outcome(checked, config)
         try:
@@ -104,7 +102,9 @@ def _sweep(case: Case, device: Device) -> dict[Any, float]:
         except WrongResultError as error:
             raise WrongResultError(f"{config} on {case}: {error}") from None
         result.fill_(torch.nan)  # The next candidate may be given this memory, and must write all of it.
-        rough[config] = graph_us(case.launches(cycle, config), 3, case.agreed)
+    # Made last, since a combine between ranks only takes the latest dispatch.
+    cycle = case.argument_cycle()
+    rough = {c: graph_us(case.launches(cycle, c), 3, case.agreed) for c in family.candidates(problem, device)}
     # The finalists take turns, so that a drift in the GPU's clock favours none.
     finalists = [family.heuristic(problem, device), *sorted(rough, key=rough.__getitem__)[:_FINALISTS]]
     timers = {config: GraphTimer(case.launches(cycle, config), case.agreed) for config in finalists}
