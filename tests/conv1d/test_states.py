@@ -182,7 +182,7 @@ def test_senseless_starts_write_only_their_tensors(device, starts):
         random_rows(1, 8, 30, torch.float32, device, True)[0],
         random_rows(3, 8, 3, torch.float32, device, offset=8),
     )
-    out = embedded(torch.empty_like(x), 8, 8)
+    out = embedded(torch.zeros_like(x), 8, 8)
     ck.causal_conv1d_varlen(
         x, *random_filter(8, 4, x.dtype, device), states, indices(starts, device), out=out
     )

@@ -55,7 +55,7 @@ def test_as_many_experts_as_rows_in_a_view(device, k, config):
         pytest.skip("needs sm_90a")
     rows, out = (
         torch.randn(50, k, device=device).bfloat16(),
-        embedded(torch.empty(50, 6, device=device).bfloat16(), 1, 3),
+        embedded(torch.zeros(50, 6, device=device).bfloat16(), 1, 3),
     )
     check_grouped(
         rows, random_experts(6, 6, k, device, "expert"), [0, 1, 1, 40, 41, 41, 50], out=out, config=config
