@@ -36,7 +36,7 @@ def humming_layer(weight: ck.NVFP4Tensor, x: Tensor, kind: str = "dense") -> Cal
     options = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "num_experts": sum(experts) or None}
     with torch.device("cuda"):
         layer = HummingLayer(n, k, config, torch_dtype=x.dtype, **options)
-    factors = weight.global_scale.reshape(*experts, 1)
+    factors = weight.global_scale.reshape(-1)
     layer.load_from_tensors({"weight": weight.data, "weight_scale": weight.scales, "weight_scale_2": factors})
     layer.transform()
     # Its own choice for this many tokens. Left to itself it would compile those for every count.
