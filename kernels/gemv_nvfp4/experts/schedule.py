@@ -102,7 +102,8 @@ class Scheduler:
 
     @cute.jit
     def _add_up(self, lane: Uint32, g: Geometry) -> None:
-        each = (Uint32(g.experts) + WARP - 1) // WARP
+        # With an even count for each lane, up to all 32 would read the same bank.
+        each = (Uint32(g.experts) + WARP - 1) // WARP | 1
         first, stop = Int32(lane * each), Int32(minimum((lane + 1) * each, Uint32(g.experts)))
         rows, tasks = Uint32(0), Uint32(0)
         for expert in cutlass.range(first, stop, unroll=4):

@@ -10,10 +10,12 @@ from ..linear.config import KernelConfig
 from .config import Problem, check, products
 
 # Tiles are (warp_rows, row_warps, k_warps, copy_warps, stage_k). The heuristic takes the first that is legal.
+# With little K or many tokens it prefers this one, which shares a tile's fixed work among more rows.
+_TALL = (32, 2, 2, 2, 256)
 _FEW_TOKENS = [
     (32, 1, 4, 2, 512),
     (32, 2, 4, 2, 512),
-    (32, 2, 2, 2, 256),
+    _TALL,
     (16, 2, 4, 2, 512),
     (32, 1, 8, 4, 1024),
     (16, 4, 2, 2, 256),
@@ -35,7 +37,10 @@ def _tile_tokens(problem: Problem) -> int:
 def _configs(problem: Problem, device: Device, tokens: int, depths: Iterable[int]) -> Iterator[KernelConfig]:
     wgmma = device.arch == "sm_90a" and not problem.routed and tokens > 16
     tiles = [(tile, True) for tile in _WGMMA * wgmma]
-    tiles += [(tile, False) for tile in (_FEW_TOKENS if tokens <= 16 else _MANY_TOKENS)]
+    usual = _FEW_TOKENS if tokens <= 16 else _MANY_TOKENS
+    if problem.routed and (problem.n < 1024 or tokens == 16):
+        usual = [_TALL, *usual]
+    tiles += [(tile, False) for tile in dict.fromkeys(usual)]
     for (tile, wgmma), stages in itertools.product(tiles, depths):
         config = KernelConfig(tokens, *tile, stages, wgmma=wgmma, prefetch_k=1024 * problem.routed)
         if _is_legal(config, problem, device):
@@ -62,7 +67,7 @@ def _splits(config: KernelConfig, problem: Problem, device: Device) -> list[Kern
 
 def heuristic(problem: Problem, device: Device) -> KernelConfig:
     tokens = _tile_tokens(problem)
-    depths = (4, 3, 2) if tokens <= 4 else (3, 2)
+    depths = (4, 3, 2) if tokens == 1 else (3, 2)
     config = next(itertools.chain(*(_configs(problem, device, size, depths) for size in (tokens, 8))))
     return _splits(config, problem, device)[0]
 
