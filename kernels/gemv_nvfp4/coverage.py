@@ -47,7 +47,7 @@ def _experts(choices: Choices, topks: tuple[int, ...]) -> Iterator[KernelSpec]:
     problems = (
         ExpertsProblem(tokens, experts, n, k, dtype, aligned, topk)
         for tokens, experts, topk in itertools.product([*sizes(128), 65, 512], (2, 8, 32, 1024), topks)
-        for n, k in itertools.product((64, 256, 512, 1024), (256, 1024, 2048, 4096, 8192, 16384))
+        for n, k in itertools.product((64, 256, 1024, 1280), (256, 1024, 2048, 4096, 8192, 16384))
         for dtype, aligned in itertools.product(_halves(choices), BOOLS)
     )
     for problem, config in choices.of(experts_launch.FAMILY, problems):
