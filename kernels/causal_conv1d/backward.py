@@ -19,6 +19,7 @@ from ..primitives.reduce import scatter_sums
 from ..primitives.threads import Place, exists
 from . import context, views
 from . import taps as filters
+from .config import MAX_WARPS
 from .geometry import Geometry, Variant
 from .taps import Filter, add_where, same_sequence
 from .tiles import ChannelsLast, Tile, Tiling, is_interior, tiling
@@ -29,9 +30,12 @@ class Backward:
     def __init__(self, arch: str, v: Variant) -> None:
         self.arch, self.v, self.tiles = arch, v, tiling(v)
         # A tile at a row's end goes in short pieces, or its tests would decide how many registers all need.
-        self.edges = ChannelsLast(v._replace(tokens=math.gcd(v.tokens, 4)))
+        # Each piece repeats the work on its halo, so a wide filter's are longer.
+        self.edges = ChannelsLast(v._replace(tokens=math.gcd(v.tokens, 4 if v.width <= 4 else 8)))
         # With contiguous tokens, a warp's lanes take turns at one part's tiles.
         self.lanes = 1 if v.layout == "last" else WARP
+        # These need more registers than the plain call that configs are chosen for.
+        self.most_warps = MAX_WARPS if v.seq_idx or v.history else v.sm_warps
 
     def locate(self, me: Place, g: Geometry) -> tuple[Uint32, Uint32]:
         """A thread's group and part."""
@@ -172,7 +176,7 @@ class Backward:
     ) -> None:
         at = Tensors(x, weight, bias, dx, initial, dinitial, seq_idx, Int64(0), Int64(0), dy)
         kernel = self.conv1d_backward(at, parts, g)
-        threads.start(kernel, self.arch, g.blocks, g.warps, stream, most_warps=self.v.sm_warps)
+        threads.start(kernel, self.arch, g.blocks, g.warps, stream, most_warps=self.most_warps)
 
 
 def build(arch: str, v: Variant) -> tuple[Any, tuple[Any, ...]]:

@@ -31,10 +31,6 @@ class Forward:
     def prefetch(self, at: Tensors, tile: Tile, g: Geometry) -> None:
         self.tiles.prefetch(view(at, "x", tile.row, tile.channel, g), tile, g)
         taps.prefetch_filter(at, tile.channel, self.v)
-        if self.v.varlen:
-            sequence = tile.channel // self.v.channels % 32 * Uint32(g.sequences) // 32
-            memory.prefetch_line(threads.index_address(at.positions, g.position_index, sequence))
-            memory.prefetch_line(threads.index_address(at.slots, g.slot_index, sequence), at.slots != 0)
 
     def convolve(self, tiles: Tiling, at: Tensors, tile: Tile, g: Geometry) -> None:
         v = self.v

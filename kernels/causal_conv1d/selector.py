@@ -30,6 +30,12 @@ def _unique(first: KernelConfig, others: list[KernelConfig]) -> list[KernelConfi
 
 def forward_heuristic(problem: Problem, device: Device) -> KernelConfig:
     items = vector_items(problem.dtype)
+    if problem.varlen:
+        # Each thread finds its tokens' sequences, which pays for more channels than elsewhere.
+        last = problem.layout == "last"
+        channels = _channels(problem, items if last else 2 if problem.layout == "ragged" else 4)
+        most = 16 if last and problem.width <= 4 and problem.silu else 12 if last else 8  # More would spill.
+        return KernelConfig(channels, 8, prefetch=False, sm_warps=most)
     if problem.layout != "last":
         wide = problem.layout == "first" and problem.width <= 4
         return _tile(problem, device, KernelConfig(_channels(problem, 4 if wide else 2), items))
@@ -37,10 +43,7 @@ def forward_heuristic(problem: Problem, device: Device) -> KernelConfig:
     # Rows that aren't whole vectors share sectors between warps, which should write them together.
     across = 1 if problem.vector == items else 4
     long = items == 8 and problem.tokens * problem.channels >= 2**15 * device.sm_count
-    config = KernelConfig(
-        channels, 16 if long else 8, warps_across=across, sm_warps=16 if problem.varlen else 8
-    )
-    return _tile(problem, device, config)
+    return _tile(problem, device, KernelConfig(channels, 16 if long else 8, warps_across=across))
 
 
 def _tiles(
@@ -78,7 +81,9 @@ def update_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
 def backward_heuristic(problem: Problem, device: Device) -> KernelConfig:
     if problem.layout != "last":
         return KernelConfig(_channels(problem, 2, 8), vector_items(problem.dtype), 2, read_ahead=True)
-    return KernelConfig(_channels(problem, 2, 16), 2 * vector_items(problem.dtype))
+    # A wider filter would spill.
+    most = 16 if problem.width <= 4 else 8
+    return KernelConfig(_channels(problem, 2, 16), 2 * vector_items(problem.dtype), sm_warps=most)
 
 
 def backward_candidates(problem: Problem, device: Device) -> list[KernelConfig]:
