@@ -38,7 +38,7 @@ PROBLEMS = {
     experts.FAMILY: [
         experts.Problem(tokens, 128, n, 2048, dtype, aligned, topk)
         for tokens, topk in ((1, 8), (4, 8), (64, 8), (64, 32), (300, 8), (4096, 8), (100, 0), (1500, 0))
-        for n, dtype, aligned in ((768, "bf16", True), (2048, "bf16", True), (96, "f16", False))
+        for n, dtype, aligned in ((768, "bf16", True), (96, "f16", False))
     ],
     # Depthwise kernels are compiled for each filter size, so this has the usual ones.
     conv2d.FAMILY: [
@@ -105,6 +105,14 @@ def selectable(arch):
         for problem, config in chosen:
             family.check(config, problem, device)
             specs |= dict.fromkeys(family.kernels(problem, config))
+    # The experts' shortlists, in one variant each.
+    for spec in kernels_of(["moe_mlp"], arch, ["bf16"]) if arch == "sm_90a" else ():
+        if (
+            isinstance(p := spec.args[0], experts.Product)
+            and p.aligned
+            and p == p.with_options("silu", "f32")
+        ):
+            specs[spec] = None
     return list(specs)
 
 

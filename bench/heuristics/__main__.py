@@ -2,10 +2,10 @@ import argparse
 from pathlib import Path
 
 from . import __doc__ as description
-from . import conv2d, linear, sweep
+from . import conv2d, experts, linear, sweep
 
 if __name__ == "__main__":
-    ops = {"linear": linear, "conv2d": conv2d}
+    ops = {"linear": linear, "conv2d": conv2d, "experts": experts}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("step", choices=["sweep", "fit"])
     parser.add_argument("op", choices=ops)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.gemv_nvfp4.experts import launch, reference
-from ..kernels.gemv_nvfp4.experts.config import products
+from ..kernels.gemv_nvfp4.experts.selector import products
 from ..kernels.gemv_nvfp4.linear.config import KernelConfig
 from ..runtime import ops
 from ..runtime.arguments import INDEX_DTYPES, check_dtype, check_one_device, check_out, check_shape
@@ -82,7 +82,7 @@ def _prepare(rows: Tensor, *arguments: Any) -> Prepared:
     )
     (product,) = products(problem, launch.choose(problem, rows.device, config))
     tensors = x.layout, offsets, bias, new if out is None else out
-    run = launch.plan_product(problem, product, stored, tensors, rows.device)
+    run = launch.plan_grouped(problem, product, stored, tensors, rows.device)
     return Prepared.like(new, lambda rows, *rest: run(x.readable(rows), stored.readable(rest), *rest[3:]))
 
 

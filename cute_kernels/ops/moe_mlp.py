@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.gemv_nvfp4.experts import launch, reference
-from ..kernels.gemv_nvfp4.experts.config import products
+from ..kernels.gemv_nvfp4.experts.selector import products
 from ..kernels.gemv_nvfp4.linear.config import KernelConfig
 from ..runtime import ops
 from ..runtime.arguments import INDEX_DTYPES, PTX_TYPES, check_dtype, check_one_device, check_out, check_shape
@@ -82,28 +82,20 @@ def _plan(x: Tensor, *arguments: Any) -> Callable[..., None]:
     layers, (ids, weights, out, (activation, config)) = (arguments[:3], arguments[3:6]), arguments[6:]
     problem, device = launch.problem_of(x, layers, ids.shape[1]), x.device
     config, (first, second) = launch.choose(problem, device, config), map(launch.WeightInput, layers)
-    gate_up, down = products(problem, config, activation, PTX_TYPES[weights.dtype])
+    gate_up, down = (
+        each.with_options(activation, PTX_TYPES[weights.dtype]) for each in products(problem, config)
+    )
+    if problem.routed:
+        return launch.plan_routed(problem, (gate_up, down), (first, second), x, ids, weights, out)
     # Rows, their arranged copy and the gated values are alive together.
     token_bytes = 2 * problem.topk * (2 * max(problem.k, problem.n) + min(problem.k, problem.n))
-    chunk = len(x) if problem.routed else ceil_div(len(x), ceil_div(len(x) * token_bytes, SCRATCH_BYTES))
+    chunk = ceil_div(len(x), ceil_div(len(x) * token_bytes, SCRATCH_BYTES))
     rows, gated = (
         x.new_empty((chunk * problem.topk, size), device="meta") for size in (problem.k, problem.n)
     )
-    if problem.routed:
-        source, steps = launch.rows_input(x), [(ids, None), (ids, weights)]
-        rows = source.layout
-    else:
-        offsets = torch.empty(problem.experts + 1, dtype=torch.int32, device="meta")
-        steps, out = [(offsets, None)] * 2, rows
-    run_gate_up = launch.plan_product(problem, gate_up, first, (rows, *steps[0], gated), device)
-    run_down = launch.plan_product(problem, down, second, (gated, *steps[1], out), device, config.prefetch_k)
-
-    def routed(x: Tensor, *rest: Tensor) -> None:
-        # Copies come first, since the second kernel counts on following the first.
-        x, layers = source.readable(x), (first.readable(rest), second.readable(rest[3:]))
-        values = x.new_empty(gated.shape)
-        run_gate_up(x, layers[0], rest[6], None, values)
-        run_down(values, layers[1], *rest[6:])
+    offsets = torch.empty(problem.experts + 1, dtype=torch.int32, device="meta")
+    run_gate_up = launch.plan_grouped(problem, gate_up, first, (rows, offsets, None, gated), device)
+    run_down = launch.plan_grouped(problem, down, second, (gated, offsets, None, rows), device)
 
     def dispatched(x: Tensor, *rest: Tensor) -> None:
         layers = first.readable(rest), second.readable(rest[3:])
@@ -114,7 +106,7 @@ def _plan(x: Tensor, *arguments: Any) -> Callable[..., None]:
             moe_combine(d.rows, d.slots, weights, out=out)
             del d, values  # Or two chunks' would be alive.
 
-    return routed if problem.routed else dispatched
+    return dispatched
 
 
 def _prepare(x: Tensor, *arguments: Any) -> Prepared:

@@ -9,10 +9,13 @@ from . import launch
 from .config import Problem
 from .convert import launch as convert_launch
 from .experts import launch as experts_launch
+from .experts import selector as experts_selector
+from .experts.config import ROUTED_TOKENS, Product
 from .experts.config import Problem as ExpertsProblem
 from .experts.reference import ACTIVATIONS
 from .linear import launch as linear_launch
 from .linear import selector as linear_selector
+from .linear.config import KernelConfig as LinearConfig
 from .linear.config import Problem as LinearProblem
 
 
@@ -43,23 +46,32 @@ def linear(choices: Choices) -> Iterator[KernelSpec]:
         yield from linear_launch.kernels(problem, config)
 
 
-def _experts(choices: Choices, topks: tuple[int, ...]) -> Iterator[KernelSpec]:
-    problems = (
-        ExpertsProblem(tokens, experts, n, k, dtype, aligned, topk)
-        for tokens, experts, topk in itertools.product([*sizes(128), 65, 512], (2, 8, 32, 1024), topks)
-        for n, k in itertools.product((64, 256, 1024, 1280), (256, 1024, 2048, 4096, 8192, 16384))
+def _experts(
+    choices: Choices, topk: int, kinds: list[tuple[int, str, list[LinearConfig]]]
+) -> Iterator[KernelSpec]:
+    """`kinds` has a count of tokens, and an end with its shortlist."""
+    products = [
+        Product.of(ExpertsProblem(tokens, 1, 64, 64, dtype, aligned, topk), config, end)
         for dtype, aligned in itertools.product(_halves(choices), BOOLS)
-    )
-    for problem, config in choices.of(experts_launch.FAMILY, problems):
-        if (problem.topk > 0) == (topks[0] > 0):
-            for activation, weights in itertools.product(ACTIVATIONS, ("f32", problem.dtype)):
-                yield from experts_launch.kernels(problem, config, activation, weights)
+        for tokens, end, configs in kinds
+        for config in configs
+        if config.shared_bytes <= choices.device.shared_bytes
+        if choices.device.arch == "sm_90a" or not config.wgmma
+    ]
+    for problem, config in choices.in_tables(experts_launch.FAMILY):
+        if bool(problem.topk) == bool(topk):
+            products += experts_selector.products(problem, config)
+    for product, activation in itertools.product(products, ACTIVATIONS):
+        for weights in ("f32", product.dtype):
+            yield from experts_launch.product_kernels(product.with_options(activation, weights))
 
 
 def grouped_linear(choices: Choices) -> Iterator[KernelSpec]:
-    return _experts(choices, (0,))
+    return _experts(choices, 0, [(1, "rows", experts_selector.GROUPED)])
 
 
 def moe_mlp(choices: Choices) -> Iterator[KernelSpec]:
     """But for those of dispatch and combine."""
-    return _experts(choices, (1, 2, 4, 16))
+    routed = [(1, "gated", experts_selector.GATED), (1, "combined", experts_selector.COMBINED)]
+    dispatched = [(ROUTED_TOKENS + 1, end, experts_selector.GROUPED) for end in ("gated", "rows")]
+    return _experts(choices, 1, routed + dispatched)

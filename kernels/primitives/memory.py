@@ -35,9 +35,12 @@ def load(
             for i in range(0, nbytes, 16)
         )
         return [word for part in parts for word in part]
+    return load_from("global" + ".L1::no_allocate" * streaming + ".L2::256B" * widely, address, nbytes, where)
+
+
+def load_from(space: str, address: Int64 | Uint32, nbytes: int, where: Boolean | None) -> list[Uint32]:
     words = max(nbytes // 4, 1)
-    hint = ".L1::no_allocate" * streaming + ".L2::256B" * widely
-    code = f"ld.global{hint}.{ACCESS_TYPES[nbytes]} {registers(0, words)}, [${words}];"
+    code = f"ld.{space}.{ACCESS_TYPES[nbytes]} {registers(0, words)}, [${words}];"
     if where is None:
         return asm_many(code, [Uint32] * words, address, volatile=True)
     zeros = " ".join(f"mov.b32 ${i}, 0;" for i in range(words))

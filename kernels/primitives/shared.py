@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cutlass import Boolean, Int64, Uint8, Uint32, cute
 
-from .memory import ACCESS_TYPES
+from .memory import ACCESS_TYPES, load_from
 from .ptx import asm, asm_many, only_where, registers
 
 
@@ -12,7 +12,9 @@ def dynamic_base() -> Uint32:
     return Uint32(cute.arch.get_dyn_smem(Uint8, 1024).toint())
 
 
-def load(address: Uint32, nbytes: int, *, cluster_rank: Uint32 | None = None) -> list[Uint32]:
+def load(
+    address: Uint32, nbytes: int, *, cluster_rank: Uint32 | None = None, where: Boolean | None = None
+) -> list[Uint32]:
     """From this block, or from the same address in the cluster's block `cluster_rank`."""
     space = "shared"
     if cluster_rank is not None:
@@ -20,9 +22,7 @@ def load(address: Uint32, nbytes: int, *, cluster_rank: Uint32 | None = None) ->
             "shared::cluster",
             asm("mapa.shared::cluster.u32 $0, $1, $2;", Uint32, address, cluster_rank),
         )
-    words = max(nbytes // 4, 1)
-    code = f"ld.{space}.{ACCESS_TYPES[nbytes]} {registers(0, words)}, [${words}];"
-    return asm_many(code, [Uint32] * words, address, volatile=True)
+    return load_from(space, address, nbytes, where)
 
 
 def load_words(address: Uint32, count: int) -> list[Uint32]:

@@ -1,10 +1,13 @@
 """What the 32 lanes of a warp do together. All of them must take part."""
 
+from collections.abc import Callable
 from typing import Any
 
-from cutlass import Int64, Uint32
+import cutlass
+from cutlass import Int64, Uint32, cute
 
-from .ptx import asm, asm_many, count_bits, pick
+from ...runtime.device import WARP
+from .ptx import asm, asm_many, count_bits, minimum, pick
 
 
 def _collective(code: str, kind: Any, *operands: Any) -> Any:
@@ -35,3 +38,17 @@ def count_equals(value: Uint32) -> tuple[Uint32, Uint32]:
     equals = _collective("match.any.sync.b32 $0, $1, -1;", Uint32, value)
     earlier = equals & asm("mov.u32 $0, %lanemask_lt;", Uint32)
     return count_bits(earlier), count_bits(equals)
+
+
+@cute.jit
+def last_at_most(
+    value_of: cutlass.Constexpr[Callable[[Uint32], Uint32]], count: Uint32, limit: Uint32
+) -> Uint32:
+    """The last index below `count` whose ascending value is at most `limit`, or 0. Each lane tries one."""
+    lane, first = Uint32(cute.arch.lane_idx()), Uint32(0)
+    while count > 1:
+        step = (count + WARP - 1) // WARP | 1  # Odd, to spread over the banks of shared memory.
+        fits = value_of(first + minimum(lane * step, count - 1)) <= limit
+        skipped = reduce("max.u32", pick(fits & (lane * step < count), lane * step, 0))
+        first, count = first + skipped, minimum(step, count - skipped)
+    return first

@@ -50,7 +50,6 @@ def test_offsets_have_one_entry_more_than_experts(device):
         (4, Config(dense=True), "dense must be False"),
         (65, Config(split_k=2), "split_k must be 1"),
         (4, Config(16, 16, 4, 2, wgmma=True), "wgmma needs more than 64"),
-        (4, Config(row_warps=4), "at most gate_up's 64 rows"),
     ],
 )
 def test_illegal_configs(tokens, config, message):

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -6,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.kernels.gemv_nvfp4.experts.launch import FAMILY
-from cute_kernels.ops.explain import request_of
+from cute_kernels.kernels.gemv_nvfp4.experts import selector
+from cute_kernels.kernels.gemv_nvfp4.experts.config import Product
 from cute_kernels.runtime.device import cuda_device
 
 from ..layouts import assert_only_wrote, embedded, poisoned, views
@@ -150,9 +151,50 @@ def test_many_tokens_go_in_chunks(device, monkeypatch):
     assert_layer(ck.moe_mlp(*layer), *layer)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("tokens", "topk", "experts"), [(64, 32, 70), (23, 10, 700), (2, 17, 4096), (90, 3, 1500)]
+)
+def test_many_choices_and_experts(device, tokens, topk, experts):
+    x, gate_up, down, ids, weights = random_layer(tokens, 64, 64, topk, 7, device)
+    numbers = torch.linspace(0, experts - 1, 7, device=device).long()
+    spread = [[f.new_zeros(experts, *f.shape[1:]) for f in weight.fields] for weight in (gate_up, down)]
+    for field, own in zip(spread[0] + spread[1], gate_up.fields + down.fields, strict=True):
+        field[numbers] = own
+    # The other experts are zeros, and add nothing.
+    others = torch.randint_like(ids, experts)
+    others[torch.isin(others, numbers)] = experts
+    chosen = numbers[ids.clamp(0, 6)].where((ids >= 0) & (ids < 7), others)
+    result = ck.moe_mlp(x, *(ck.NVFP4Tensor(*f) for f in spread), chosen, weights)
+    assert_layer(result, x, gate_up, down, ids, weights)
+
+
+def skip_unless_legal(layer, config):
+    try:
+        ck.explain(ck.moe_mlp, *layer, config=config)
+    except ValueError as error:
+        pytest.skip(str(error))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 40, 300])
-def test_the_tuners_candidates(tokens):
-    layer = random_layer(tokens, 1088, 192, 3, 9, "cuda")
-    for config in FAMILY.candidates(request_of(ck.moe_mlp, *layer).problem, cuda_device(0))[::5]:
-        assert_layer(ck.moe_mlp(*layer, config=config), *layer)
+@pytest.mark.sanitize
+@pytest.mark.parametrize("sizes", [(1088, 192), (208, 1040)], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("number", range(max(len(selector.GATED), len(selector.COMBINED))))
+def test_each_tile_of_decoding(monkeypatch, sizes, number):
+    config = dataclasses.replace(selector.GATED[number % len(selector.GATED)], split_k=1 + number % 8)
+    down = dataclasses.replace(selector.COMBINED[number % len(selector.COMBINED)], split_k=config.split_k)
+    monkeypatch.setattr(selector, "_down", lambda problem, *_: Product.of(problem, down, "combined"))
+    layer = random_layer(41, *sizes, 3, 5, "cuda")
+    skip_unless_legal(layer, config)
+    assert_layer(ck.moe_mlp(*layer, config=config), *layer)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("sizes", [(1088, 192), (208, 1040)], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("config", selector.GROUPED)
+def test_each_tile_of_prefill(sizes, config):
+    layer = random_layer(150, *sizes, 3, 2, "cuda")
+    skip_unless_legal(layer, config)
+    assert_layer(ck.moe_mlp(*layer, config=config), *layer)
+    check_grouped(layer[0], layer[1], [0, 131, 150], config=config)

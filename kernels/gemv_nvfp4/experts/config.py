@@ -4,14 +4,16 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ....runtime.device import Device, blocks_by_shared_memory, capability
-from ....runtime.family import check_field_types, power_of_two_at_least, round_up
+from ....runtime.device import WARP, Device, blocks_by_shared_memory
+from ....runtime.family import check_field_types, power_of_two_at_least
 from ..linear import config as linear
-from ..linear.config import STEP_K, KernelConfig
+from ..linear.config import KernelConfig
 
 # Up to here a block can sort the tokens itself, with a bit for each.
 ROUTED_TOKENS = 64
 MAX_TOPK, MAX_EXPERTS = 32, 4096
+# A block's count of them may pass this by a whole grid, and must not wrap.
+MAX_TILES = 2**31 - 2**20
 # A thread's registers beyond those of linear's, for its place in the schedule.
 _SCHEDULE_REGISTERS = 24
 
@@ -64,10 +66,32 @@ class Product(NamedTuple):
     activation: str = ""
     topk_weights: str = ""
 
+    @classmethod
+    def of(cls, problem: Problem, config: KernelConfig, end: str) -> "Product":
+        product = cls(config, problem.dtype, problem.aligned, end, problem.routed)
+        return product.with_options("silu", "f32")
+
+    def with_options(self, activation: str, topk_weights: str) -> "Product":
+        """Of those, what its end uses."""
+        return self._replace(
+            activation=activation * (self.end == "gated"),
+            topk_weights=topk_weights * (self.end == "combined"),
+        )
+
     @property
     def tile_rows(self) -> int:
         """Of the result."""
         return self.config.rows // (2 if self.end == "gated" else 1)
+
+    def shape(self, problem: Problem) -> tuple[int, int]:
+        """Of an expert's weight."""
+        if self.end == "gated":
+            return 2 * problem.n, problem.k
+        return (problem.k, problem.n) if problem.topk else (problem.n, problem.k)
+
+    def most_tasks(self, problem: Problem) -> int:
+        tokens, rows = self.config.tokens, max(problem.rows, 1)
+        return min(rows, (rows + problem.experts * (tokens - 1)) // tokens)
 
     @property
     def parts_offset(self) -> int:
@@ -76,14 +100,21 @@ class Product(NamedTuple):
 
     @property
     def totals_offset(self) -> int:
-        return self.parts_offset + self.config.k_warps * self.config.tokens * self.config.sum_pitch
+        config = self.config
+        return self.parts_offset + 4 * (config.k_warps - 1) * max(config.tokens, 8) * config.rows
 
     def tables_offset(self, tokens: int) -> int:
         return self.totals_offset + (self.end == "combined") * tokens * self.config.sum_pitch
 
+    @property
+    def entry_bytes(self) -> int:
+        """Of a row that the ids make: its token and, to combine, its weight."""
+        return 8 if self.end == "combined" else 4
+
     def shared_bytes(self, problem: Problem) -> int:
-        routing = 8 * (problem.experts + problem.rows) if self.routed else 0
-        return self.tables_offset(problem.tokens) + 8 * (problem.experts + 1) + routing
+        """See `schedule.Tables`."""
+        routing = 4 * problem.experts + (self.entry_bytes + 4) * problem.rows if self.routed else 0
+        return self.tables_offset(problem.tokens) + 4 * WARP + 8 * (problem.experts + 1) + routing
 
     @property
     def blocks_by_registers(self) -> int:
@@ -95,46 +126,5 @@ class Product(NamedTuple):
         )
 
 
-def _fitted(config: KernelConfig, k: int) -> KernelConfig:
-    """With shorter stages, if a short K would leave much of the last one empty."""
-    while config.stage_k > 256 and round_up(k, config.stage_k) > 1.1 * k:
-        changes = {"stage_k": config.stage_k // 2, "stages": min(2 * config.stages, 8)}
-        if config.k_warps * STEP_K == config.stage_k:
-            changes["k_warps"] = config.k_warps // 2
-            if config.warp_rows > 16:
-                changes |= {"warp_rows": config.warp_rows // 2, "row_warps": 2 * config.row_warps}
-        config = dataclasses.replace(config, **changes)  # type: ignore[arg-type]
-    return config
-
-
-def products(
-    problem: Problem, config: KernelConfig, activation: str = "silu", topk_weights: str = "f32"
-) -> list[Product]:
-    """A layer's two, or else the one."""
-    compiled, routed = dataclasses.replace(config, prefetch_k=0), problem.routed
-    alone, common = dataclasses.replace(compiled, split_k=1), (problem.dtype, problem.aligned)
-    if problem.topk == 0:
-        return [Product(alone, *common, "rows", False)]
-    gated = Product(alone, *common, "gated", routed, activation)
-    if routed:
-        return [gated, Product(_fitted(compiled, problem.n), *common, "combined", True, "", topk_weights)]
-    return [gated, Product(_fitted(alone, problem.n), *common, "rows", False)]
-
-
 def bucket(problem: Problem) -> Problem:
     return dataclasses.replace(problem, tokens=power_of_two_at_least(problem.tokens))
-
-
-def check(config: KernelConfig, problem: Problem, device: Device) -> None:
-    if config.dense:
-        raise ValueError("dense must be False for experts")
-    if config.split_k > 1 and not (problem.routed and capability(device.arch) >= 90):
-        raise ValueError(f"split_k must be 1 but for moe_mlp of up to {ROUTED_TOKENS} tokens, from sm_90 on")
-    if config.wgmma and problem.routed:
-        raise ValueError(f"wgmma needs more than {ROUTED_TOKENS} tokens, got {problem.tokens}")
-    if problem.topk and config.rows > 2 * problem.n > 0:
-        raise ValueError(f"a tile must have at most gate_up's {2 * problem.n} rows, got {config.rows}")
-    linear.check(config, problem.of_one_expert(), device)
-    needed = max(product.shared_bytes(problem) for product in products(problem, config))
-    if needed > device.shared_bytes:
-        raise ValueError(f"config needs {needed} bytes of shared memory, and there are {device.shared_bytes}")

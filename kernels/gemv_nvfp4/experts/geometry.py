@@ -7,6 +7,8 @@ class Geometry(NamedTuple):
     """Strides are in bytes."""
 
     blocks: int
+    # Of a cluster.
+    split: int
     shared_bytes: int
     # Where the schedule starts in shared memory.
     tables: int
@@ -18,7 +20,6 @@ class Geometry(NamedTuple):
     k: int
     row_tiles: int  # A `divisor`, as is the next.
     topk: int
-    prefetch_k: int
     # From one token to the next; for `wgmma`, from one tile of tokens to the next.
     x_row: int
     data_expert: int

@@ -1,5 +1,6 @@
 """From the experts' tensors to their launches. A weight is its data, scales and global scale."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,21 +16,23 @@ from ....runtime.selection import select
 from ..linear.config import KernelConfig
 from ..linear.launch import arranging_kernel, plan_arranging
 from . import selector
-from .config import Problem, Product, bucket, check, products
+from .config import MAX_TILES, Problem, Product, bucket
 from .geometry import Geometry
+from .grid import grid
 from .reference import row_scales
 
 
 def _spec(product: Product) -> KernelSpec:
-    return KernelSpec("gemv_nvfp4.experts.grouped", (product,))
+    compiled = dataclasses.replace(product.config, split_k=1)  # That is a run-time value.
+    return KernelSpec("gemv_nvfp4.experts.grouped", (product._replace(config=compiled),))
 
 
-def kernels(problem: Problem, config: KernelConfig, *options: str) -> list[KernelSpec]:
-    """`options` are those of `products`."""
-    return [
-        *map(_spec, products(problem, config, *options)),
-        *[arranging_kernel(config, True)] * config.wgmma,
-    ]
+def product_kernels(product: Product) -> list[KernelSpec]:
+    return [_spec(product), *[arranging_kernel(product.config, True)] * product.config.wgmma]
+
+
+def kernels(problem: Problem, config: KernelConfig) -> list[KernelSpec]:
+    return [spec for product in selector.products(problem, config) for spec in product_kernels(product)]
 
 
 FAMILY = KernelFamily(
@@ -38,7 +41,7 @@ FAMILY = KernelFamily(
     config_type=KernelConfig,
     shipped_tables=Path(__file__).with_name("tuning"),
     bucket=bucket,
-    check=check,
+    check=selector.check,
     heuristic=selector.heuristic,
     candidates=selector.candidates,
     kernels=kernels,
@@ -52,6 +55,7 @@ class WeightInput:
             Input(t, t.shape, alignment, short_dim=1) for t, alignment in ((data, 8), (scales, 1))
         ]
         self.data, self.scales = (each.layout for each in self._inputs)
+        self.copied = any(each.copied for each in self._inputs)
         self.global_scale_strides = [4 * step for step in row_scales(data, global_scale).stride()]
         self.aligned = data.shape[2] % 32 == 0 and is_aligned(self.data, 16) and is_aligned(self.scales, 4)
 
@@ -73,26 +77,28 @@ def choose(problem: Problem, device: torch.device, config: KernelConfig | None) 
     return select(FAMILY, problem, cuda_device(device.index), config).config
 
 
-def plan_product(
+def _launcher(
     problem: Problem,
     product: Product,
     weight: WeightInput,
     tensors: tuple[Tensor, Tensor, Tensor | None, Tensor],
     device: torch.device,
-    prefetch_k: int = 0,
-) -> Callable[..., None]:
-    """`tensors` stand for x, the indices, the terms and out. It takes those, with the weight after x."""
-    (x, indices, terms, out), config, gpu = tensors, product.config, cuda_device(device.index)
-    (experts, k), n, combines = (problem.experts, x.shape[1]), out.shape[1], product.end == "combined"
+) -> Launcher:
+    """`tensors` stand for x, the indices, the terms and out."""
+    (x, indices, terms, out), config = tensors, product.config
+    (experts, k), n = (problem.experts, x.shape[1]), out.shape[1]
     rows, row_tiles = problem.rows if product.routed else len(x), ceil_div(n, product.tile_rows)
-    tasks = min(rows, rows // config.tokens + experts)
-    if max(tasks * row_tiles, experts * (rows // config.tokens + 1), 4 * rows) >= 2**31:
-        raise ValueError(f"{rows} rows of {experts} experts make 2**31 tiles or more; split the call")
-    resident = gpu.sm_count * product.resident_blocks(problem, gpu)
+    if (
+        max(product.most_tasks(problem) * row_tiles, experts * (rows // config.tokens + 1), 4 * rows)
+        >= MAX_TILES
+    ):
+        raise ValueError(f"{rows} rows of {experts} experts make too many tiles, about 2**31; split the call")
+    blocks, _, shared_bytes = grid(product, problem, cuda_device(device.index))
     term_strides = [0, 0] if terms is None else [step * terms.itemsize for step in terms.stride()]
     geometry = Geometry(
-        row_tiles * config.split_k if combines else min(tasks * row_tiles, resident),
-        product.shared_bytes(problem),
+        blocks,
+        config.split_k,
+        shared_bytes,
         product.tables_offset(problem.tokens),
         problem.tokens if product.routed else rows,
         experts,
@@ -100,7 +106,6 @@ def plan_product(
         k,
         divisor(row_tiles),
         divisor(max(problem.topk, 1)),
-        prefetch_k,
         2 * (round_up(k, config.stage_k) * config.tokens if config.wgmma else x.stride(0)),
         weight.data.stride(0),
         weight.data.stride(1),
@@ -115,11 +120,47 @@ def plan_product(
         index_field(indices),
         indices.stride(0) * indices.itemsize,
     )
-    launch = Launcher(_spec(product), device, geometry)
-    arrange = config.wgmma and plan_arranging(x, config, rows // config.tokens + experts, device, indices)
+    return Launcher(_spec(product), device, geometry)
 
-    def run(x: Tensor, weight: Sequence[Tensor], indices: Tensor, terms: Tensor | None, out: Tensor) -> None:
-        x = arrange(x, indices) if arrange else x
-        launch(*addresses(x, *weight, indices, terms, out))
+
+def plan_grouped(
+    problem: Problem,
+    product: Product,
+    weight: WeightInput,
+    tensors: tuple[Tensor, Tensor, Tensor | None, Tensor],
+    device: torch.device,
+) -> Callable[..., None]:
+    """`tensors` stand for the rows, offsets, bias and out. It takes those, with the weight second."""
+    (x, offsets, *_), config = tensors, product.config
+    launch, tiles = _launcher(problem, product, weight, tensors, device), len(x) // config.tokens
+    arrange = config.wgmma and plan_arranging(x, config, tiles + problem.experts, device, offsets)
+
+    def run(x: Tensor, weight: Sequence[Tensor], offsets: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        x = arrange(x, offsets) if arrange else x
+        launch(*addresses(x, *weight, offsets, bias, out))
+
+    return run
+
+
+def plan_routed(
+    problem: Problem, both: Sequence[Product], weights: Sequence[WeightInput], *tensors: Tensor
+) -> Callable[..., None]:
+    """`tensors` are x, the ids, their weights and out. It takes those, with both weights' fields after x."""
+    (x, ids, terms, out), source = tensors, rows_input(tensors[0])
+    gated = x.new_empty((problem.rows, problem.n), device="meta")
+    first = _launcher(problem, both[0], weights[0], (source.layout, ids, None, gated), x.device)
+    second = _launcher(problem, both[1], weights[1], (gated, ids, terms, out), x.device)
+    size, copies = gated.numel(), source.copied or any(each.copied for each in weights)
+
+    def run(x: Tensor, *rest: Tensor) -> None:
+        # Copies come first, since the second kernel counts on following the first.
+        if copies:
+            x, rest = (
+                source.readable(x),
+                (*weights[0].readable(rest), *weights[1].readable(rest[3:]), *rest[6:]),
+            )
+        values, at = x.new_empty(size), [tensor.data_ptr() for tensor in rest]
+        first(x.data_ptr(), *at[:3], *at[6:8], values.data_ptr())
+        second(values.data_ptr(), *at[3:])
 
     return run

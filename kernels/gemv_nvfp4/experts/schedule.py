@@ -19,12 +19,21 @@ from .geometry import Geometry
 
 
 class Tables(NamedTuple):
-    # For each expert and one more: a word for its first row, and one for its first task.
+    # A word for each warp, while they add up.
+    sums: Uint32
+    # For each expert, its offset or else a bit for each token.
+    members: Uint32
+    # From ids: an entry for each row, and a word for each task.
+    entries: Uint32
+    tasks: Uint32
+    # For each expert and one more, its first task. From ids that is the high half, over its first row.
     firsts: Uint32
-    # From ids. For each expert a bit for each token, and for each row its token and its weight.
-    masks: Uint32
-    tokens: Uint32
-    weights: Uint32
+
+
+class Task(NamedTuple):
+    expert: Uint32
+    row: Uint32
+    rows: Uint32
 
 
 class Group(NamedTuple):
@@ -37,132 +46,146 @@ class Group(NamedTuple):
     tasks: Uint32
 
 
-def tables(g: Geometry) -> Tables:
-    firsts, experts = shared.dynamic_base() + Uint32(g.tables), Uint32(g.experts)
-    tokens = firsts + 16 * experts + 8
-    return Tables(
-        firsts, firsts + 8 * experts + 8, tokens, tokens + 4 * Uint32(g.tokens) * divisor_count(g.topk)
-    )
+class Choice(NamedTuple):
+    """A lane's. All choices of a token are in one warp."""
+
+    token: Uint32
+    number: Uint32
+    expert: Uint32
+    wanted: Boolean
 
 
-def word(address: Uint32) -> Uint32:
+def _word(address: Uint32) -> Uint32:
     return shared.load(address, 4)[0]
-
-
-def task_count(g: Geometry) -> Uint32:
-    return word(tables(g).firsts + 8 * Uint32(g.experts) + 4)
-
-
-@cute.jit
-def group_of(task: Uint32, g: Geometry) -> Group:
-    firsts, expert, span = tables(g).firsts, Uint32(0), Uint32(g.experts)
-    while span > 1:
-        half = span // 2
-        expert += pick(word(firsts + 8 * (expert + half) + 4) <= task, half, 0)
-        span -= half
-    (row, first), (stop, last) = shared.load(firsts + 8 * expert, 8), shared.load(firsts + 8 * expert + 8, 8)
-    return Group(expert, row, stop, first, last - first)
-
-
-def _expert(ids: Int64, token: Uint32, choice: Uint32, g: Geometry) -> tuple[Uint32, Boolean]:
-    expert = threads.index(ids + Int64(token) * g.id_token, g.offset_index, choice)
-    return minimum(expert, Uint32(g.experts) - 1), expert < Uint32(g.experts)
 
 
 class Scheduler:
     def __init__(self, product: Product) -> None:
-        self.product, self.threads, self.tokens = product, product.config.threads, product.config.tokens
+        self.p, self.threads, self.tokens = product, product.config.threads, product.config.tokens
+
+    def tables(self, g: Geometry) -> Tables:
+        sums, experts = shared.dynamic_base() + Uint32(g.tables), Uint32(g.experts)
+        members, rows = sums + 4 * WARP, Uint32(g.tokens) * divisor_count(g.topk) * int(self.p.routed)
+        entries = members + (8 * experts if self.p.routed else 4 * experts + 4)
+        tasks = entries + self.p.entry_bytes * rows
+        return Tables(sums, members, entries, tasks, tasks + 4 * rows)
+
+    def task_count(self, g: Geometry) -> Uint32:
+        return _word(self.tables(g).firsts + 4 * Uint32(g.experts)) >> 16 * self.p.routed
+
+    def task(self, number: Uint32, g: Geometry) -> Task:
+        """From ids."""
+        packed = _word(self.tables(g).tasks + 4 * number)
+        return Task(packed % 2**12, packed // 2**12 % 2**12, packed // 2**24)
+
+    def group_of(self, task: Uint32, g: Geometry) -> Group:
+        """From offsets, for a whole warp."""
+        at = self.tables(g)
+        expert = warp.last_at_most(lambda each: _word(at.firsts + 4 * each), Uint32(g.experts), task)
+        row, stop, first, last = (_word(t + 4 * expert + i) for t in (at.members, at.firsts) for i in (0, 4))
+        return Group(expert, row, stop, first, last - first)
 
     @cute.jit
     def clear(self, thread: Uint32, g: Geometry) -> None:
         """A barrier must follow."""
-        if cutlass.const_expr(self.product.routed):
+        if cutlass.const_expr(self.p.routed):
             for expert in cutlass.range(Int32(thread), Int32(g.experts), self.threads, unroll=1):
-                shared.store(tables(g).masks + 8 * Uint32(expert), [Uint32(0)] * 2)
+                shared.store(self.tables(g).members + 8 * Uint32(expert), [Uint32(0)] * 2)
 
-    def _sizes(self, expert: Uint32, g: Geometry) -> tuple[Uint32, Uint32]:
-        """Its rows and its tasks."""
-        at = tables(g)
-        if self.product.routed:
-            low, high = shared.load(at.masks + 8 * expert, 8)
+    def _size(self, expert: Uint32, g: Geometry) -> Uint32:
+        """In the form of `Tables.firsts`."""
+        members = self.tables(g).members
+        if self.p.routed:
+            low, high = shared.load(members + 8 * expert, 8)
             rows = count_bits(low) + count_bits(high)
         else:
-            start, stop = word(at.firsts + 8 * expert), word(at.firsts + 8 * expert + 8)
+            start, stop = _word(members + 4 * expert), _word(members + 4 * expert + 4)
             rows = stop - minimum(start, stop)
-        return rows, (rows + self.tokens - 1) // self.tokens
-
-    def _note(
-        self, expert: Uint32, row: Uint32, task: Uint32, g: Geometry, where: Boolean | None = None
-    ) -> None:
-        entry = tables(g).firsts + 8 * expert
-        if self.product.routed:
-            shared.store(entry, [row, task], where=where)
-        else:
-            shared.store(entry + 4, [task], where=where)
+        tasks = (rows + self.tokens - 1) // self.tokens
+        return tasks * 2**16 + rows if self.p.routed else tasks
 
     @cute.jit
-    def _add_up(self, lane: Uint32, g: Geometry) -> None:
+    def _add_up(self, thread: Uint32, g: Geometry) -> None:
+        at, lane = self.tables(g), thread % WARP
         # With an even count for each lane, up to all 32 would read the same bank.
-        each = (Uint32(g.experts) + WARP - 1) // WARP | 1
-        first, stop = Int32(lane * each), Int32(minimum((lane + 1) * each, Uint32(g.experts)))
-        rows, tasks = Uint32(0), Uint32(0)
-        for expert in cutlass.range(first, stop, unroll=4):
-            sizes = self._sizes(Uint32(expert), g)
-            rows, tasks = rows + sizes[0], tasks + sizes[1]
-        row, task = warp.running_sum(rows, lane) - rows, warp.running_sum(tasks, lane) - tasks
+        each = (Uint32(g.experts) + self.threads - 1) // self.threads | 1
+        first, stop = Int32(thread * each), Int32(minimum((thread + 1) * each, Uint32(g.experts)))
+        own = Uint32(0)
         for expert in cutlass.range(first, stop, unroll=1):
-            self._note(Uint32(expert), row, task, g)
-            sizes = self._sizes(Uint32(expert), g)
-            row, task = row + sizes[0], task + sizes[1]
-        self._note(Uint32(g.experts), row, task, g, lane == WARP - 1)
+            own += self._size(Uint32(expert), g)
+        total = warp.running_sum(own, lane)
+        shared.store(at.sums + thread // WARP * 4, [total], where=lane == WARP - 1)
+        cute.arch.barrier()
+        total += warp.reduce("add.u32", pick(lane < thread // WARP, _word(at.sums + 4 * lane), 0))
+        shared.store(at.firsts + 4 * Uint32(g.experts), [total], where=thread == self.threads - 1)
+        total -= own
+        for expert in cutlass.range(first, stop, unroll=1):
+            shared.store(at.firsts + 4 * Uint32(expert), [total])
+            total += self._size(Uint32(expert), g)
+
+    def _turns(self, thread: Uint32, g: Geometry) -> tuple[Int32, Int32, Int32]:
+        """The range of the first tokens of a warp's `Choice`s."""
+        each = Int32(split_index(Uint32(WARP), g.topk)[0])
+        return Int32(thread // WARP) * each, Int32(g.tokens), self.threads // WARP * each
+
+    def _choice(self, thread: Uint32, first: Int32, ids: Int64, g: Geometry) -> Choice:
+        lane = thread % WARP
+        within, number = split_index(lane, g.topk)
+        token = Uint32(first) + within
+        exists = (token < Uint32(g.tokens)) & (lane - number + divisor_count(g.topk) <= WARP)
+        expert = threads.index(ids + Int64(token) * g.id_token, g.offset_index, number, exists)
+        return Choice(token, number, expert, expert < Uint32(g.experts))
 
     @cute.jit
-    def _weight(
-        self, ids: Int64, weights: Int64, token: Uint32, choice: Uint32, g: Geometry
-    ) -> tuple[Float32, Boolean]:
+    def _weight(self, thread: Uint32, weights: Int64, own: Choice, g: Geometry) -> tuple[Float32, Boolean]:
         """Of all the token's choices of this expert, and whether this is the first of them."""
-        expert, dtype = _expert(ids, token, choice, g)[0], self.product.topk_weights
+        dtype = self.p.topk_weights
+        at = weights + Int64(own.token) * g.term_outer + Int64(own.number) * g.term_inner
+        weight = floats.unpack(memory.load(at, ITEM_BYTES[dtype], where=own.wanted)[0], dtype)[0]
         total, is_first = Float32(0.0), Boolean(True)
-        for i in cutlass.range(Int32(divisor_count(g.topk)), unroll=1):
-            other, exists = _expert(ids, token, Uint32(i), g)
-            at = weights + Int64(token) * g.term_outer + Int64(i) * g.term_inner
-            weight = floats.unpack(memory.load(at, ITEM_BYTES[dtype])[0], dtype)[0]
-            total += pick(exists & (other == expert), weight, 0.0)
-            is_first &= ~(exists & (other == expert) & (Uint32(i) < choice))
+        for i in cutlass.range(Int32(divisor_count(g.topk)), unroll=4):
+            lane = thread - own.number + Uint32(i)
+            same = warp.from_lane(own.expert, lane) == own.expert
+            total += pick(same, warp.from_lane(weight, lane), 0.0)
+            is_first &= ~(same & (Uint32(i) < own.number))
         return total, is_first
 
-    def _list(self, ids: Int64, weights: Int64, pair: Uint32, g: Geometry) -> None:
-        at, (token, choice) = tables(g), split_index(pair, g.topk)
-        expert, wanted = _expert(ids, token, choice, g)
-        (low, high), below = shared.load(at.masks + 8 * expert, 8), (Uint32(1) << token % 32) - 1
+    def _list(self, thread: Uint32, weights: Int64, own: Choice, g: Geometry) -> None:
+        at, (token, _, expert, wanted) = self.tables(g), own
+        expert, below = pick(wanted, expert, 0), (Uint32(1) << token % 32) - 1
+        (low, high), firsts = shared.load(at.members + 8 * expert, 8), _word(at.firsts + 4 * expert)
         earlier = pick(token < 32, count_bits(low & below), count_bits(low) + count_bits(high & below))
-        row = word(at.firsts + 8 * expert) + earlier
-        if self.product.end == "combined":
-            weight, is_first = self._weight(ids, weights, token, choice, g)
-            wanted &= is_first
-            shared.store(at.weights + 4 * row, [as_bits(weight)], where=wanted)
-        shared.store(at.tokens + 4 * row, [token], where=wanted)
+        row, entry = firsts % 2**16 + earlier, [token]
+        if self.p.end == "combined":
+            weight, is_first = self._weight(thread, weights, own, g)
+            wanted, entry = wanted & is_first, [token, as_bits(weight)]
+        shared.store(at.entries + self.p.entry_bytes * row, entry, where=wanted)
+        rows = minimum(count_bits(low) + count_bits(high) - earlier, self.tokens)
+        shared.store(
+            at.tasks + 4 * (firsts // 2**16 + earlier // self.tokens),
+            [expert + row * 2**12 + rows * 2**24],
+            where=wanted & (earlier % self.tokens == 0),
+        )
 
-    def _mark(self, ids: Int64, pair: Uint32, g: Geometry) -> None:
-        token, choice = split_index(pair, g.topk)
-        expert, wanted = _expert(ids, token, choice, g)
-        shared.set_bits(tables(g).masks + 8 * expert + token // 32 * 4, Uint32(1) << token % 32, wanted)
+    def _mark(self, own: Choice, g: Geometry) -> None:
+        mask = self.tables(g).members + 8 * own.expert + own.token // 32 * 4
+        shared.set_bits(mask, Uint32(1) << own.token % 32, own.wanted)
 
     @cute.jit
     def build(self, thread: Uint32, indices: Int64, weights: Int64, g: Geometry) -> None:
         """From the ids or the offsets. All of the block's threads call it."""
-        pairs = Int32(Uint32(g.tokens) * divisor_count(g.topk))
-        if cutlass.const_expr(self.product.routed):
-            for pair in cutlass.range(Int32(thread), pairs, self.threads, unroll=1):
-                self._mark(indices, Uint32(pair), g)
+        first, stop, step = self._turns(thread, g)
+        if cutlass.const_expr(self.p.routed):
+            for token in cutlass.range(first, stop, step, unroll=1):
+                self._mark(self._choice(thread, token, indices, g), g)
         else:
             for expert in cutlass.range(Int32(thread), Int32(g.experts) + 1, self.threads, unroll=1):
-                shared.store(tables(g).firsts + 8 * Uint32(expert), [offset_of(indices, Uint32(expert), g)])
+                offset = offset_of(indices, Uint32(expert), g)
+                shared.store(self.tables(g).members + 4 * Uint32(expert), [offset])
         cute.arch.barrier()
-        if thread < WARP:
-            self._add_up(thread, g)
+        self._add_up(thread, g)
         cute.arch.barrier()
-        if cutlass.const_expr(self.product.routed):
-            for pair in cutlass.range(Int32(thread), pairs, self.threads, unroll=1):
-                self._list(indices, weights, Uint32(pair), g)
+        if cutlass.const_expr(self.p.routed):
+            for token in cutlass.range(first, stop, step, unroll=1):
+                self._list(thread, weights, self._choice(thread, token, indices, g), g)
             cute.arch.barrier()

@@ -1,80 +1,142 @@
-"""The experts' heuristic, and the configs that the tuner tries."""
+"""The experts' heuristic, the down product's tile, and the configs that the tuner tries."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Sequence
 
-from ....runtime.device import Device, capability
-from ....runtime.family import ceil_div
-from ..linear.config import KernelConfig
-from .config import Problem, check, products
-
-# Tiles are (warp_rows, row_warps, k_warps, copy_warps, stage_k). The heuristic takes the first that is legal.
-# With little K or many tokens it prefers this one, which shares a tile's fixed work among more rows.
-_TALL = (32, 2, 2, 2, 256)
-_FEW_TOKENS = [
-    (32, 1, 4, 2, 512),
-    (32, 2, 4, 2, 512),
-    _TALL,
-    (16, 2, 4, 2, 512),
-    (32, 1, 8, 4, 1024),
-    (16, 4, 2, 2, 256),
-    (32, 4, 2, 4, 256),
-    (32, 2, 8, 4, 1024),
-]
-_MANY_TOKENS = [(32, 2, 2, 4, 256), (32, 1, 2, 2, 256)]
-_WGMMA = [(16, 8, 1, 2, 256), (16, 12, 1, 4, 256), (16, 4, 2, 2, 256), (32, 8, 1, 4, 256)]
+from ....runtime.device import TYPICAL_DEVICES, Device, capability
+from ..linear import config as linear
+from ..linear.config import MAX_SPLIT, KernelConfig
+from .config import ROUTED_TOKENS, Problem, Product
+from .estimate import microseconds
 
 
-def _tile_tokens(problem: Problem) -> int:
-    average = problem.rows / problem.experts
-    if problem.routed:
-        # Under expert parallelism most choices are other ranks', so the average may be far too high.
-        return 1 if problem.tokens == 1 else 4 if problem.tokens <= 4 else 8 if average <= 8 else 16
-    return next((size for size in (8, 16, 32) if average <= 0.75 * size), 64)
+def _shortlist(
+    tiles: dict[tuple[int, int, int, int, int], dict[int, int]], wgmma: bool = False
+) -> list[KernelConfig]:
+    """From (warp_rows, row_warps, k_warps, copy_warps, stage_k) to each count of tokens' stages."""
+    return [
+        KernelConfig(tokens, *tile, stages, wgmma=wgmma)
+        for tile, depths in tiles.items()
+        for tokens, stages in depths.items()
+    ]
 
 
-def _configs(problem: Problem, device: Device, tokens: int, depths: Iterable[int]) -> Iterator[KernelConfig]:
-    wgmma = device.arch == "sm_90a" and not problem.routed and tokens > 16
-    tiles = [(tile, True) for tile in _WGMMA * wgmma]
-    usual = _FEW_TOKENS if tokens <= 16 else _MANY_TOKENS
-    if problem.routed and (problem.n < 1024 or tokens == 16):
-        usual = [_TALL, *usual]
-    tiles += [(tile, False) for tile in dict.fromkeys(usual)]
-    for (tile, wgmma), stages in itertools.product(tiles, depths):
-        config = KernelConfig(tokens, *tile, stages, wgmma=wgmma, prefetch_k=1024 * problem.routed)
-        if _is_legal(config, problem, device):
-            yield config
+# For each kind of product, few enough to compile them all ahead of time.
+GATED = _shortlist(
+    {
+        (32, 1, 8, 4, 1024): {1: 3},
+        (32, 1, 4, 2, 1024): {4: 3, 8: 3, 16: 2},
+        (32, 1, 4, 1, 512): {4: 4, 8: 3},
+        (32, 2, 2, 2, 512): {8: 3, 16: 2},
+        (32, 2, 2, 1, 256): {1: 5, 4: 5},
+        (32, 4, 2, 4, 256): {8: 3, 16: 3, 32: 3},
+    }
+)
+COMBINED = _shortlist(
+    {
+        (32, 1, 4, 2, 1024): {1: 3, 4: 3, 8: 2, 16: 2},
+        (16, 1, 4, 1, 512): {4: 4, 8: 3},
+        (32, 2, 2, 2, 512): {8: 3, 16: 2},
+        (32, 2, 2, 2, 256): {1: 5, 4: 5, 8: 3, 16: 3},
+        (32, 4, 1, 2, 256): {8: 3},
+        (32, 4, 2, 4, 256): {32: 3},
+    }
+)
+GROUPED = _shortlist(
+    {
+        (32, 1, 4, 2, 1024): {8: 3},
+        (16, 1, 4, 1, 512): {8: 3},
+        (32, 1, 2, 2, 256): {32: 3},
+        (32, 2, 2, 2, 256): {8: 3, 16: 3},
+        (32, 4, 1, 2, 256): {8: 2},
+        (32, 4, 1, 4, 256): {32: 2},
+    }
+) + _shortlist({(16, 8, 1, 2, 256): {64: 3, 128: 2}, (16, 12, 1, 4, 256): {128: 2}}, wgmma=True)
+
+_LEAST_SHARED_BYTES = min(device.shared_bytes for device in TYPICAL_DEVICES.values())
 
 
-def _is_legal(config: KernelConfig, problem: Problem, device: Device) -> bool:
-    try:
-        check(config, problem, device)
-    except ValueError:
-        return False
-    return True
+@functools.cache
+def _split(config: KernelConfig, split: int) -> KernelConfig:
+    return dataclasses.replace(config, split_k=split, prefetch_k=0)
+
+
+def _cost(products: Sequence[Product], problem: Problem, device: Device) -> float:
+    """Under expert parallelism most ids are other ranks', which nothing tells. That counts for a part."""
+    time = microseconds(products, problem, device)
+    return time + 0.3 * microseconds(products, problem, device, share=0.25) if problem.routed else time
+
+
+def _suited(configs: list[KernelConfig], problem: Problem) -> list[KernelConfig]:
+    if not problem.routed:
+        return configs
+    # The smallest tile that holds all tokens, and any smaller that has a whole tensor-core product.
+    enough = min((c.tokens for c in configs if c.tokens >= problem.tokens), default=ROUTED_TOKENS)
+    return [c for c in configs if min(enough, 8) <= c.tokens <= enough]
+
+
+@functools.lru_cache(maxsize=1024)
+def _down(problem: Problem, split: int, wgmma: bool, shared_bytes: int) -> Product:
+    """The same on every card, so that a config alone names its kernels."""
+    configs = _suited(COMBINED if problem.routed else [c for c in GROUPED if c.wgmma <= wgmma], problem)
+    end = "combined" if problem.routed else "rows"
+    found = [Product.of(problem, _split(config, split), end) for config in configs]
+    fitting = [product for product in found if product.shared_bytes(problem) <= shared_bytes]
+    return min(fitting or found, key=lambda product: _cost([product], problem, TYPICAL_DEVICES["sm_90a"]))
+
+
+def _first(problem: Problem, config: KernelConfig) -> Product:
+    return Product.of(problem, _split(config, 1), "gated" if problem.topk else "rows")
+
+
+def products(problem: Problem, config: KernelConfig) -> list[Product]:
+    """A layer's two, or else the one. The second needs no more of the card than the first."""
+    first = _first(problem, config)
+    if problem.topk == 0:
+        return [first]
+    large = first.shared_bytes(problem) > _LEAST_SHARED_BYTES
+    room = max(
+        first.shared_bytes(problem), TYPICAL_DEVICES["sm_80"].shared_bytes if large else _LEAST_SHARED_BYTES
+    )
+    return [first, _down(problem, config.split_k, config.wgmma, room)]
+
+
+def check(config: KernelConfig, problem: Problem, device: Device) -> None:
+    if config.dense:
+        raise ValueError("dense must be False for experts")
+    if config.split_k > 1 and not (problem.routed and capability(device.arch) >= 90):
+        raise ValueError(f"split_k must be 1 but for moe_mlp of up to {ROUTED_TOKENS} tokens, from sm_90 on")
+    if config.wgmma and problem.routed:
+        raise ValueError(f"wgmma needs more than {ROUTED_TOKENS} tokens, got {problem.tokens}")
+    linear.check(config, problem.of_one_expert(), device)
+    needed = max(product.shared_bytes(problem) for product in products(problem, config))
+    if needed > device.shared_bytes:
+        raise ValueError(f"config needs {needed} bytes of shared memory, and there are {device.shared_bytes}")
+
+
+def _ranked(problem: Problem, device: Device) -> list[KernelConfig]:
+    """The legal tiles, for the first product."""
+    usable = [c for c in GROUPED if device.arch == "sm_90a" or not c.wgmma]
+    found = [_first(problem, config) for config in _suited(GATED if problem.routed else usable, problem)]
+    fitting = [product for product in found if product.shared_bytes(problem) <= device.shared_bytes]
+    if not fitting:
+        raise ValueError(f"{device.model} has too little shared memory for {problem}")
+    return [product.config for product in sorted(fitting, key=lambda each: _cost([each], problem, device))]
 
 
 def _splits(config: KernelConfig, problem: Problem, device: Device) -> list[KernelConfig]:
-    """From the least split that fills the GPU with the down product's blocks."""
-    if not problem.routed or capability(device.arch) < 90:
-        return [config]
-    down = products(problem, config)[1]
-    wanted = 0.85 * device.sm_count * min(down.resident_blocks(problem, device), 4)
-    least = min(wanted / ceil_div(problem.k, down.tile_rows), problem.rows, 8)
-    return [dataclasses.replace(config, split_k=split) for split in (1, 2, 4, 8) if split >= least]
+    """The best first."""
+    most = min(MAX_SPLIT, problem.rows) if problem.routed and capability(device.arch) >= 90 else 1
+    configs = [_split(config, split) for split in range(1, max(most, 1) + 1)]
+    return sorted(configs, key=lambda each: _cost(products(problem, each)[-1:], problem, device))
 
 
 def heuristic(problem: Problem, device: Device) -> KernelConfig:
-    tokens = _tile_tokens(problem)
-    depths = (4, 3, 2) if tokens == 1 else (3, 2)
-    config = next(itertools.chain(*(_configs(problem, device, size, depths) for size in (tokens, 8))))
-    return _splits(config, problem, device)[0]
+    config = _splits(_ranked(problem, device)[0], problem, device)[0]
+    check(config, problem, device)
+    return config
 
 
 def candidates(problem: Problem, device: Device) -> list[KernelConfig]:
-    tokens = _tile_tokens(problem)
-    sizes = {tokens, max(tokens // 2, 8)} if tokens > 4 else {tokens}
-    bases = [config for size in sorted(sizes) for config in _configs(problem, device, size, (2, 3, 4))]
-    found = [config for base in bases for config in _splits(base, problem, device)[:2]]
-    return list(dict.fromkeys([heuristic(problem, device), *found]))
+    return [config for tile in _ranked(problem, device) for config in _splits(tile, problem, device)]

@@ -12,25 +12,18 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int64, Uint32, cute
 
-from ...primitives import memory, nvfp4, overlap
+from ...primitives import memory, nvfp4, overlap, warp
 from ...primitives.ptx import divide, example_geometry, minimum, pick
 from ...primitives.threads import index
 from .config import STEP_K
 from .geometry import ARRANGE_THREADS, ArrangeGeometry
 
 
-@cute.jit
-def _rows_of_group(
-    offsets: Int64, tile: Uint32, tokens: cutlass.Constexpr[int], g: ArrangeGeometry
-) -> tuple[Uint32, Uint32]:
-    """The tile's first row, and the end of its expert's."""
-    expert, span = Uint32(0), Uint32(g.experts)
-    while span > 1:
-        half = span // 2
-        expert += pick(
-            first_tile(offset_of(offsets, expert + half, g), expert + half, tokens) <= tile, half, 0
-        )
-        span -= half
+def _rows_of_group(offsets: Int64, tile: Uint32, tokens: int, g: ArrangeGeometry) -> tuple[Uint32, Uint32]:
+    """The first row of a whole warp's tile, and the end of its expert's."""
+    expert = warp.last_at_most(
+        lambda each: first_tile(offset_of(offsets, each, g), each, tokens), Uint32(g.experts), tile
+    )
     start, end = (offset_of(offsets, each, g) for each in (expert, expert + 1))
     first = first_tile(start, expert, tokens)
     return pick(first <= tile, start + (tile - first) * tokens, end), end

@@ -9,6 +9,8 @@ from ..config import BLOCK
 
 # A warp covers this much of K at a time: each of four lanes has 16 bytes of a row.
 STEP_K = 128
+# The largest cluster that every GPU with clusters can run.
+MAX_SPLIT = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ _CHOICES = {
     "copy_warps": (1, 2, 4, 8),
     "stage_k": (256, 512, 1024, 2048),
     "stages": tuple(range(2, 17)),
-    "split_k": tuple(range(1, 9)),
+    "split_k": tuple(range(1, MAX_SPLIT + 1)),
 }
 
 

@@ -35,7 +35,7 @@ _COST = {
     "alone": 0.88,
     "wave": 0.598,
     # dense: microseconds for the launches, each MB of weights, and each GFLOP.
-    "dense start": 5.13,
+    "dense start": 6.0,
     "dense memory": 1.28,
     "dense GFLOP": 1.24,
 }
@@ -49,6 +49,7 @@ SHORTLISTS: dict[int, dict[tuple[tuple[int, int, int, int, int], int, int, bool]
         ((16, 3, 4, 2, 512), 6, 1, False): 0.99,
         ((32, 1, 4, 2, 1024), 2, 1, False): 0.98,
         ((32, 1, 8, 4, 1024), 4, 1, False): 0.98,
+        ((32, 2, 2, 2, 256), 2, 1, False): 1.0,
     },
     16: {
         ((16, 1, 8, 2, 1024), 2, 1, False): 1.02,
@@ -58,6 +59,7 @@ SHORTLISTS: dict[int, dict[tuple[tuple[int, int, int, int, int], int, int, bool]
         ((32, 1, 4, 2, 512), 2, 1, False): 0.98,
         ((32, 1, 8, 4, 1024), 2, 2, False): 1.0,
         ((32, 1, 8, 4, 1024), 4, 1, False): 0.98,
+        ((32, 2, 2, 2, 256), 2, 1, False): 1.0,
         ((32, 2, 4, 2, 512), 3, 1, False): 0.99,
         ((32, 2, 8, 4, 1024), 3, 1, False): 0.97,
     },
@@ -73,6 +75,7 @@ SHORTLISTS: dict[int, dict[tuple[tuple[int, int, int, int, int], int, int, bool]
         ((32, 1, 4, 4, 512), 2, 2, False): 0.98,
     },
     64: {
+        ((16, 4, 1, 2, 256), 2, 1, True): 1.0,
         ((16, 4, 2, 2, 256), 4, 1, True): 0.98,
         ((16, 4, 2, 2, 256), 5, 2, True): 1.01,
         ((16, 4, 2, 2, 256), 5, 4, True): 1.0,
@@ -102,6 +105,9 @@ def microseconds(config: KernelConfig, problem: Problem, device: Device) -> floa
         config.resident_blocks(device.shared_bytes),
         ceil_div(k, config.stage_k * config.split_k),
     )
+    if config.wgmma and not problem.aligned:
+        # Its registers aren't rationed.
+        resident = min(resident, max(config.blocks_by_registers(24), 1))
     warps, octets = config.row_warps * config.k_warps, ceil_div(config.tokens, 8)
     waves, active, stage_kib = (
         ceil_div(blocks, resident),

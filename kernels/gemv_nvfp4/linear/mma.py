@@ -4,16 +4,16 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ....runtime.device import TYPICAL_DEVICES, WARP
 from ...primitives import memory, overlap, shared
-from ...primitives.ptx import divide, example_geometry, minimum, read_again
+from ...primitives.ptx import as_bits, divide, example_geometry, minimum, read_again
 from . import results
 from .config import KernelConfig
 from .geometry import Geometry
 from .staging import Rows, Sources
-from .tile import Cursor, TileProduct
+from .tile import Cursor, Place, TileProduct
 
 
 class Addresses(NamedTuple):
@@ -77,6 +77,16 @@ class Linear:
             bias = memory.load(at.bias + row * geometry.bias_row, 2, where=at.bias != 0)[0]
             results.keep_factors(table + 8 * thread, scale, bias, self.dtype)
 
+    def keep_parts(self, place: Place, sums: list[Float32], ring: Uint32) -> None:
+        """In place of the stages, as [turn][token][row]."""
+        config, first = self.config, 2 * place.lane
+        self.product.math_barrier()
+        at = ring + (place.turn * config.tokens + first) * config.sum_pitch + 4 * place.row
+        for token, rows in self.product.pairs(sums).items():
+            for row, pair in rows.items():
+                target, wanted = at + (token * config.sum_pitch + 4 * row), first + token < config.tokens
+                shared.store(target, [*map(as_bits, pair)], where=wanted)
+
     @cute.jit
     def store(self, at: Addresses, geometry: Geometry, ring: Uint32) -> None:
         config = self.config
@@ -113,7 +123,8 @@ class Linear:
             overlap.await_inputs(self.arch)
             overlap.release_next(self.arch)
             self.stage_factors(thread, at, geometry, tile, ring + config.factors_offset)
-            self.product.multiply(thread, warp, sources, ring, Cursor.first(), ring)
+            place = self.product.place(thread, warp)
+            self.keep_parts(place, self.product.multiply(place, sources, ring, Cursor.first())[0], ring)
             if cutlass.const_expr(config.split_k == 1):
                 self.product.math_barrier()
             else:

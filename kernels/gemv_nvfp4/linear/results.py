@@ -8,7 +8,7 @@ from ...primitives.ptx import as_bits, as_float
 from .config import KernelConfig
 
 
-def add_parts(
+def _add_parts(
     sums: list[Float32], at: Uint32, parts: int, config: KernelConfig, rank: Uint32 | None
 ) -> list[Float32]:
     """Those of this block, or of the cluster's block `rank`."""
@@ -25,11 +25,11 @@ def totals(
     """Of so many parts in each block of the cluster. Every launch adds them in this same order."""
     sums = [Float32(0.0)] * 4
     if cutlass.const_expr(config.split_k == 1):
-        sums = add_parts(sums, at, parts, config, None)
+        sums = _add_parts(sums, at, parts, config, None)
     else:
         # Eight loads at a time hide the latency, and more would spill.
         for rank in cutlass.range(config.split_k, unroll=max(1, 8 // parts)):
-            sums = add_parts(sums, at, parts, config, Uint32(rank))
+            sums = _add_parts(sums, at, parts, config, Uint32(rank))
     return sums
 
 
@@ -37,11 +37,15 @@ def keep_factors(at: Uint32, global_scale: Uint32, bias: Uint32, dtype: str) -> 
     shared.store(at, [global_scale, as_bits(floats.unpack(bias, dtype)[0])])
 
 
+def restored(total: Float32, global_scale: Float32, dtype: str) -> Float32:
+    return total * global_scale * Float32(2.0 ** nvfp4.PAIR_EXPONENT[dtype])
+
+
 def scaled(sums: list[Float32], factors: Uint32, dtype: str) -> list[Float32]:
     values = []
     for i, total in enumerate(sums):
         scale, bias = map(as_float, shared.load(factors + 8 * i, 8))
-        values.append(total * scale * Float32(2.0 ** nvfp4.PAIR_EXPONENT[dtype]) + bias)
+        values.append(restored(total, scale, dtype) + bias)
     return values
 
 

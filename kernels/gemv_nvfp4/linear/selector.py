@@ -12,6 +12,8 @@ EXACT_TOKENS = 64
 # Past here only `dense` is considered, since its scratch memory doesn't grow with the tokens.
 _FUSED_TOKENS = 1024
 _TILE_TOKENS = (1, 4, 8, 16, 32, 64)
+# A small layer has up to so many weights, counting them once for each tile of tokens.
+_SMALL = 5e7
 
 # The heuristic prefetches weights up to this size. The tuner tries both ways.
 _PREFETCHED_BYTES = 12e6
@@ -22,10 +24,11 @@ _FEW_TOKENS = [
     *[(16, 1, 4, 1, 1024), (16, 1, 8, 2, 1024), (16, 2, 8, 4, 1024), (16, 3, 4, 2, 512), (16, 3, 8, 4, 1024)],
     *[(16, 4, 4, 4, 512), (16, 5, 4, 4, 512), (32, 1, 4, 2, 512), (32, 1, 4, 2, 1024), (32, 1, 8, 4, 1024)],
     *[(32, 2, 4, 2, 512), (32, 2, 8, 4, 1024), (32, 3, 4, 4, 512), (32, 4, 4, 4, 512), (32, 5, 2, 4, 512)],
-    *[(32, 7, 2, 4, 512), (32, 9, 2, 4, 256)],
+    *[(32, 7, 2, 4, 512), (32, 9, 2, 4, 256), (32, 2, 2, 2, 256), (32, 4, 1, 2, 256)],
 ]
 _MANY_TOKENS = [(32, 1, 4, 4, 512), (32, 2, 2, 4, 256), (32, 2, 4, 4, 512)]
 _WGMMA = [
+    (16, 4, 1, 2, 256),
     *[(16, 4, 2, 2, 256), (16, 4, 4, 4, 512), (16, 8, 1, 2, 256), (16, 8, 2, 4, 256), (16, 12, 1, 4, 256)],
     *[(16, 16, 1, 4, 256), (32, 4, 2, 4, 256), (32, 8, 1, 4, 256)],
 ]
@@ -77,7 +80,14 @@ def choosable(device: Device) -> list[KernelConfig]:
 
 def _ranked(problem: Problem, device: Device, tuning: bool) -> list[tuple[float, KernelConfig]]:
     tokens = next((size for size in _TILE_TOKENS if problem.tokens <= size), _TILE_TOKENS[-1])
-    factors = dict.fromkeys(_all_configs(tokens, device), 1.0) if tuning else _usual_configs(tokens, device)
+    factors = dict.fromkeys(_all_configs(tokens, device), 1.0) if tuning else {}
+    # Smaller tiles of tokens spread a small layer over more SMs, and need no arranging.
+    smaller = [size for size in (8, 16, 32) if size < tokens and tokens > 16]
+    for size in (
+        tokens,
+        *(size for size in smaller if problem.tokens * problem.n * problem.k <= _SMALL * size),
+    ):
+        factors = _usual_configs(size, device) | factors
     choices = list(factors.items()) if problem.tokens <= _FUSED_TOKENS else []
     # It is the safer choice, so a fused kernel must be well ahead.
     choices += [(KernelConfig(dense=True), 0.9)] * (problem.tokens > EXACT_TOKENS)

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ....runtime.device import WARP
 from ...primitives import mbarrier, memory, mma, nvfp4, overlap, shared
-from ...primitives.ptx import as_bits, pick
+from ...primitives.ptx import pick
 from ..config import BLOCK
 from .config import STEP_K, KernelConfig
 from .staging import Sources, Stage
@@ -21,7 +21,7 @@ from .staging import Sources, Stage
 class Place(NamedTuple):
     """A multiplying thread's part of the tile."""
 
-    row: Uint32  # Its first; it has every eighth of its warp's.
+    row: Uint32  # Its first; it has two adjacent ones of every 16 of its warp's.
     turn: Uint32  # Its warp's, along K.
     lane: Uint32  # Among the four that share a row.
     token: Uint32  # Whose activations it fetches, of each eight.
@@ -39,9 +39,11 @@ class Cursor(NamedTuple):
 
 
 class TileProduct:
-    def __init__(self, arch: str, config: KernelConfig, dtype: str, aligned: bool) -> None:
+    def __init__(
+        self, arch: str, config: KernelConfig, dtype: str, aligned: bool, sparse: bool = False
+    ) -> None:
         self.arch, self.config, self.dtype = arch, config, dtype
-        self.stage = Stage(config, aligned)
+        self.stage = Stage(config, aligned, sparse)
         self.tile_sums = 4 * -(-config.tokens // 8)  # Per thread, for each 16 rows.
 
     def _slot(self, ring: Uint32, cursor: Cursor) -> tuple[Uint32, Uint32, Uint32]:
@@ -149,7 +151,7 @@ class TileProduct:
         k = place.turn * STEP_K + place.lane * 32
         scales_at = stage + self.stage.scale_offset(place.row, k // BLOCK)
         tiles = [sums[i : i + self.tile_sums] for i in range(0, len(sums), self.tile_sums)]
-        rows = range(0, config.warp_rows, 8)
+        rows = [first + i for first in range(0, config.warp_rows, 16) for i in (0, 1)]
         for step in range(0, config.stage_k // STEP_K, config.k_warps):
             data_at = stage + self.stage.data_offset(place.row, k // 2 + step % 2 * 64) + step // 2 * 128
             data = [shared.load(data_at + i * (config.stage_k // 2), 16) for i in rows]
@@ -167,15 +169,17 @@ class TileProduct:
             mma.group_wait(0)
         return [value for tile in tiles for value in tile]
 
+    def place(self, thread: Uint32, warp: Uint32) -> Place:
+        config, group = self.config, thread % WARP // 4
+        row = warp % config.row_warps * config.warp_rows + 2 * group
+        return Place(row, warp // config.row_warps, thread % 4, group % config.tokens)
+
     @cute.jit
     def multiply(
-        self, thread: Uint32, warp: Uint32, sources: Sources, ring: Uint32, cursor: Cursor, parts: Uint32
-    ) -> Cursor:
-        """The other warps' loop. When all are done, they put their sums in `parts`: [turn][token][row]."""
+        self, place: Place, sources: Sources, ring: Uint32, cursor: Cursor
+    ) -> tuple[list[Float32], Cursor]:
+        """The other warps' loop. It returns the thread's sums, which `pairs` sorts out."""
         config = self.config
-        group = thread % WARP // 4
-        row = warp % config.row_warps * config.warp_rows + group
-        place = Place(row, warp // config.row_warps, thread % 4, group % config.tokens)
         sums = [Float32(0.0)] * (self.tile_sums * config.warp_rows // 16)
         done = Int32(0)
         while done < sources.k:
@@ -185,13 +189,15 @@ class TileProduct:
             mbarrier.arrive(free)
             done += config.stage_k
             cursor = self._next(cursor)
+        return sums, cursor
 
-        self.math_barrier()
-        at = parts + (place.turn * config.tokens + 2 * place.lane) * config.sum_pitch + 4 * row
-        for first in cutlass.range_constexpr(0, len(sums), 4):
-            tile, within = divmod(first, self.tile_sums)
-            for i in cutlass.range_constexpr(4):
-                token, below = 2 * within + i % 2, 16 * tile + i // 2 * 8
-                if 2 * place.lane + token < config.tokens:
-                    shared.store(at + (token * config.sum_pitch + 4 * below), [as_bits(sums[first + i])])
-        return cursor
+    def pairs(self, sums: list[Float32]) -> dict[int, dict[int, list[Float32]]]:
+        """The sums of two adjacent rows, by their distances from token `2 * place.lane` and `place.row`."""
+        tokens = [first + i for first in range(0, self.config.tokens, 8) for i in (0, 1)]
+        return {
+            token: {
+                row: sums[row // 16 * self.tile_sums + token // 2 + token % 2 :: 2][:2]
+                for row in range(0, self.config.warp_rows, 16)
+            }
+            for token in tokens[: self.config.tokens]
+        }
