@@ -1,4 +1,4 @@
-"""What the experts' products compute, and which of linear's configs can run them."""
+"""What the experts' products compute, and how they lay out shared memory."""
 
 import dataclasses
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ class End:
 
     def fetch_factors(self, place: Place, at: Addresses, tile: Tile, g: Geometry) -> list[Uint32]:
         """The global scale of each of the thread's rows and then, for "rows", the bias."""
-        offsets = [first + i for first in range(0, self.config.warp_rows, 16) for i in (0, 1)]
+        offsets = self.loop.rows
         if self.p.end == "gated":
             row, steps = place.row // 2, [(i // 2, i % 2) for i in offsets]
         else:

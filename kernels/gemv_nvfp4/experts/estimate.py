@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from statistics import NormalDist
 
 from ....runtime.device import Device
-from ....runtime.family import ceil_div, round_up, soft_maximum
+from ....runtime.family import ceil_div, soft_maximum
+from ..linear.estimate import stage_cycles
 from .config import Problem, Product
 from .grid import grid
 
@@ -68,12 +69,8 @@ def _microseconds(product: Product, problem: Problem, rows: float, device: Devic
         turns = ceil_div(tiles, blocks)
         busiest = (turns * load + ceil_div(tiles, device.sm_count)) / 2
     warps, octets = config.row_warps * config.k_warps, ceil_div(config.tokens, 8)
-    if config.wgmma:
-        cycles = cost["decode"] + cost["wgmma"] + cost["wgmma product"] * octets
-    else:
-        cycles = cost["decode"] + octets * (cost["product"] + cost["operands"] / config.warp_rows)
     active = resident * warps
-    stage = config.rows * config.stage_k / 4096 * cycles * round_up(active, 4) / active
+    stage = stage_cycles(config, active, cost)
     tile = stages * (stage + cost["stage"]) + warps * (
         cost["warp"] + cost["sums"] * octets * config.warp_rows
     )

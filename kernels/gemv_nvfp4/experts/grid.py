@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ....runtime.device import Device
 from ....runtime.family import ceil_div
+from ..linear.estimate import usable_sms
 from .config import Problem, Product
 
 _GPC_SMS = 16
@@ -24,7 +25,7 @@ def _clusters(split: int, load: int, device: Device) -> int:
     """How many surely fit. One of more than two blocks lies within a GPC, and GPCs differ in size."""
     if split <= 2:
         return device.sm_count * load // split
-    whole, rest = divmod(device.sm_count * 10 // 11, _GPC_SMS)
+    whole, rest = divmod(usable_sms(split, device), _GPC_SMS)
     return whole * (_GPC_SMS * load // split) + rest * load // split
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 from ....runtime.device import TYPICAL_DEVICES, Device, capability
 from ..linear import config as linear
@@ -62,10 +61,10 @@ def _split(config: KernelConfig, split: int) -> KernelConfig:
     return dataclasses.replace(config, split_k=split, prefetch_k=0)
 
 
-def _cost(products: Sequence[Product], problem: Problem, device: Device) -> float:
+def _cost(product: Product, problem: Problem, device: Device) -> float:
     """Under expert parallelism most ids are other ranks', which nothing tells. That counts for a part."""
-    time = microseconds(products, problem, device)
-    return time + 0.3 * microseconds(products, problem, device, share=0.25) if problem.routed else time
+    time = microseconds([product], problem, device)
+    return time + 0.3 * microseconds([product], problem, device, share=0.25) if problem.routed else time
 
 
 def _suited(configs: list[KernelConfig], problem: Problem) -> list[KernelConfig]:
@@ -83,7 +82,7 @@ def _down(problem: Problem, split: int, wgmma: bool, shared_bytes: int) -> Produ
     end = "combined" if problem.routed else "rows"
     found = [Product.of(problem, _split(config, split), end) for config in configs]
     fitting = [product for product in found if product.shared_bytes(problem) <= shared_bytes]
-    return min(fitting or found, key=lambda product: _cost([product], problem, TYPICAL_DEVICES["sm_90a"]))
+    return min(fitting or found, key=lambda product: _cost(product, problem, TYPICAL_DEVICES["sm_90a"]))
 
 
 def _first(problem: Problem, config: KernelConfig) -> Product:
@@ -122,14 +121,14 @@ def _ranked(problem: Problem, device: Device) -> list[KernelConfig]:
     fitting = [product for product in found if product.shared_bytes(problem) <= device.shared_bytes]
     if not fitting:
         raise ValueError(f"{device.model} has too little shared memory for {problem}")
-    return [product.config for product in sorted(fitting, key=lambda each: _cost([each], problem, device))]
+    return [product.config for product in sorted(fitting, key=lambda each: _cost(each, problem, device))]
 
 
 def _splits(config: KernelConfig, problem: Problem, device: Device) -> list[KernelConfig]:
     """The best first."""
     most = min(MAX_SPLIT, problem.rows) if problem.routed and capability(device.arch) >= 90 else 1
     configs = [_split(config, split) for split in range(1, max(most, 1) + 1)]
-    return sorted(configs, key=lambda each: _cost(products(problem, each)[-1:], problem, device))
+    return sorted(configs, key=lambda each: _cost(products(problem, each)[-1], problem, device))
 
 
 def heuristic(problem: Problem, device: Device) -> KernelConfig:

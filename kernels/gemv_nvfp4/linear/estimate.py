@@ -1,5 +1,7 @@
 """How long a config takes. The figures are fitted to sweeps on Hopper; see docs/tuning.md."""
 
+from collections.abc import Mapping
+
 from ....runtime.device import Device
 from ....runtime.family import ceil_div, round_up, soft_maximum
 from .config import KernelConfig, Problem
@@ -90,6 +92,21 @@ SHORTLISTS: dict[int, dict[tuple[tuple[int, int, int, int, int], int, int, bool]
 }
 
 
+def usable_sms(split: int, device: Device) -> int:
+    """Clusters of more than two blocks can't use every SM of a GPC."""
+    return device.sm_count if split <= 2 else device.sm_count * 10 // 11
+
+
+def stage_cycles(config: KernelConfig, active: int, cost: Mapping[str, float]) -> float:
+    """Of an SM that has so many `active` warps multiplying."""
+    octets = ceil_div(config.tokens, 8)
+    if config.wgmma:
+        cycles = cost["decode"] + cost["wgmma"] + cost["wgmma product"] * octets
+    else:
+        cycles = cost["decode"] + octets * (cost["product"] + cost["operands"] / config.warp_rows)
+    return config.rows * config.stage_k / 4096 * cycles * round_up(active, 4) / active
+
+
 def microseconds(config: KernelConfig, problem: Problem, device: Device) -> float:
     tokens, n, k, cost = problem.tokens, problem.n, problem.k, _COST
     weight_mb = n * k * 9 / 16e6
@@ -98,8 +115,7 @@ def microseconds(config: KernelConfig, problem: Problem, device: Device) -> floa
         return cost["dense start"] + cost["dense memory"] * weight_mb + product
 
     row_tiles, token_tiles = ceil_div(n, config.rows), ceil_div(tokens, config.tokens)
-    # Larger clusters can't use every SM of a GPC.
-    sms = device.sm_count if config.split_k <= 2 else device.sm_count * 10 // 11
+    sms = usable_sms(config.split_k, device)
     blocks = ceil_div(row_tiles * token_tiles * config.split_k, sms)  # On the busiest SM.
     resident, stages = (
         config.resident_blocks(device.shared_bytes),
@@ -115,11 +131,7 @@ def microseconds(config: KernelConfig, problem: Problem, device: Device) -> floa
         config.stage_bytes / 1024,
     )
 
-    if config.wgmma:
-        cycles = cost["decode"] + cost["wgmma"] + cost["wgmma product"] * octets
-    else:
-        cycles = cost["decode"] + octets * (cost["product"] + cost["operands"] / config.warp_rows)
-    stage = config.rows * config.stage_k / 4096 * cycles * round_up(active, 4) / active
+    stage = stage_cycles(config, active, cost)
     block = stages * (stage + cost["stage"] + cost["copy"] * stage_kib)
     block += warps * (cost["warp"] + cost["sums"] * octets * config.warp_rows)
     load = blocks + (resident > blocks) * cost["wgmma doubling" if config.wgmma else "doubling"]

@@ -45,6 +45,8 @@ class TileProduct:
         self.arch, self.config, self.dtype = arch, config, dtype
         self.stage = Stage(config, aligned, sparse)
         self.tile_sums = 4 * -(-config.tokens // 8)  # Per thread, for each 16 rows.
+        # A thread's, from `place.row`.
+        self.rows = [first + i for first in range(0, config.warp_rows, 16) for i in (0, 1)]
 
     def _slot(self, ring: Uint32, cursor: Cursor) -> tuple[Uint32, Uint32, Uint32]:
         """The stage, and the barriers that say it is full and that it is free again."""
@@ -151,13 +153,12 @@ class TileProduct:
         k = place.turn * STEP_K + place.lane * 32
         scales_at = stage + self.stage.scale_offset(place.row, k // BLOCK)
         tiles = [sums[i : i + self.tile_sums] for i in range(0, len(sums), self.tile_sums)]
-        rows = [first + i for first in range(0, config.warp_rows, 16) for i in (0, 1)]
         for step in range(0, config.stage_k // STEP_K, config.k_warps):
             data_at = stage + self.stage.data_offset(place.row, k // 2 + step % 2 * 64) + step // 2 * 128
-            data = [shared.load(data_at + i * (config.stage_k // 2), 16) for i in rows]
+            data = [shared.load(data_at + i * (config.stage_k // 2), 16) for i in self.rows]
             scales = [
                 self._scales(sources, place.row + i, scales_at + (i * config.scale_pitch + step * 8))
-                for i in rows
+                for i in self.rows
             ]
             for word in range(4):
                 a = [
