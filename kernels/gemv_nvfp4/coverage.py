@@ -54,7 +54,7 @@ def _experts(
         Product.of(ExpertsProblem(tokens, 1, 64, 64, dtype, aligned, topk), config, end)
         for dtype, aligned in itertools.product(_halves(choices), BOOLS)
         for tokens, end, configs in kinds
-        for config in configs
+        for config in (*configs, experts_selector.SMALLEST)
         if config.shared_bytes <= choices.device.shared_bytes
         if choices.device.arch == "sm_90a" or not config.wgmma
     ]

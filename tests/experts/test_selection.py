@@ -28,6 +28,16 @@ def test_no_tokens_can_be_explained():
     assert ck.explain(ck.moe_mlp, *random_layer(0, 64, 32, 2, 3, "cpu"), arch="sm_90a").source == "heuristic"
 
 
-def test_a_card_that_cannot_hold_the_schedule_says_so():
+@pytest.mark.parametrize("device", TYPICAL_DEVICES.values(), ids=TYPICAL_DEVICES)
+def test_every_card_holds_the_largest_schedules(device):
+    for tokens, experts, topk in itertools.product((1, 4, 16, 64, 700), (2400, 3000, 4096), (0, 8, 32)):
+        problem = Problem(tokens, experts, 768, 2048, "bf16", True, topk)
+        for config in selector.candidates(problem, device):
+            needed = max(product.shared_bytes(problem) for product in selector.products(problem, config))
+            assert needed <= device.shared_bytes
+
+
+def test_a_config_that_leaves_no_room_for_the_schedule_is_refused():
+    config = ck.LinearConfig(8, 32, 1, 4, 2, 512, 3)
     with pytest.raises(ValueError, match="shared memory"):
-        selector.heuristic(Problem(64, 4096, 64, 64, "bf16", True, 32), TYPICAL_DEVICES["sm_89"])
+        selector.check(config, Problem(64, 4096, 64, 64, "bf16", True, 32), TYPICAL_DEVICES["sm_89"])

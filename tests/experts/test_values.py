@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.kernels.gemv_nvfp4.experts import selector
+from cute_kernels.kernels.gemv_nvfp4.experts import launch, selector
 from cute_kernels.kernels.gemv_nvfp4.experts.config import Product
+from cute_kernels.kernels.gemv_nvfp4.experts.grid import grid
 from cute_kernels.runtime.device import cuda_device
 
 from ..layouts import assert_only_wrote, embedded, poisoned, views
@@ -176,25 +177,37 @@ def skip_unless_legal(layer, config):
         pytest.skip(str(error))
 
 
+@pytest.fixture(params=[(1088, 64), (48, 1040)], ids=["aligned", "unaligned"])
+def sizes(request, monkeypatch):
+    """Small, since racecheck is slow. With few blocks, each still takes several tiles."""
+
+    def few_blocks(product, *rest):
+        usual = grid(product, *rest)
+        return usual if product.end == "combined" else usual._replace(blocks=max(usual.blocks // 3, 1))
+
+    monkeypatch.setattr(launch, "grid", few_blocks)
+    return request.param
+
+
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("sizes", [(1088, 192), (208, 1040)], ids=["aligned", "unaligned"])
-@pytest.mark.parametrize("number", range(max(len(selector.GATED), len(selector.COMBINED))))
+@pytest.mark.parametrize("number", range(1 + max(len(selector.GATED), len(selector.COMBINED))))
 def test_each_tile_of_decoding(monkeypatch, sizes, number):
-    config = dataclasses.replace(selector.GATED[number % len(selector.GATED)], split_k=1 + number % 8)
-    down = dataclasses.replace(selector.COMBINED[number % len(selector.COMBINED)], split_k=config.split_k)
+    config, down = (
+        dataclasses.replace([selector.SMALLEST, *tiles][number % (1 + len(tiles))], split_k=1 + number % 8)
+        for tiles in (selector.GATED, selector.COMBINED)
+    )
     monkeypatch.setattr(selector, "_down", lambda problem, *_: Product.of(problem, down, "combined"))
-    layer = random_layer(41, *sizes, 3, 5, "cuda")
+    layer = random_layer(max(config.tokens, down.tokens) + 3, *sizes, 4, 2, "cuda")
     skip_unless_legal(layer, config)
     assert_layer(ck.moe_mlp(*layer, config=config), *layer)
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("sizes", [(1088, 192), (208, 1040)], ids=["aligned", "unaligned"])
-@pytest.mark.parametrize("config", selector.GROUPED)
+@pytest.mark.parametrize("config", [*selector.GROUPED, selector.SMALLEST])
 def test_each_tile_of_prefill(sizes, config):
-    layer = random_layer(150, *sizes, 3, 2, "cuda")
+    layer = random_layer(max(config.tokens + 9, 65), *sizes, 1, 2, "cuda")
     skip_unless_legal(layer, config)
     assert_layer(ck.moe_mlp(*layer, config=config), *layer)
-    check_grouped(layer[0], layer[1], [0, 131, 150], config=config)
+    check_grouped(layer[0], layer[1], [0, config.tokens + 3, config.tokens + 9], config=config)

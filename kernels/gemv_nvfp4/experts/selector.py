@@ -52,6 +52,8 @@ GROUPED = _shortlist(
         (32, 4, 1, 4, 256): {32: 2},
     }
 ) + _shortlist({(16, 8, 1, 2, 256): {64: 3, 128: 2}, (16, 12, 1, 4, 256): {128: 2}}, wgmma=True)
+# For either product, where thousands of experts' schedule leaves room for none of those.
+SMALLEST = KernelConfig(8, 16, 1, 2, 1, 256, 2)
 
 _LEAST_SHARED_BYTES = min(device.shared_bytes for device in TYPICAL_DEVICES.values())
 
@@ -67,6 +69,10 @@ def _cost(product: Product, problem: Problem, device: Device) -> float:
     return time + 0.3 * microseconds([product], problem, device, share=0.25) if problem.routed else time
 
 
+def _grouped(wgmma: bool) -> list[KernelConfig]:
+    return [config for config in GROUPED if wgmma or not config.wgmma]
+
+
 def _suited(configs: list[KernelConfig], problem: Problem) -> list[KernelConfig]:
     if not problem.routed:
         return configs
@@ -75,23 +81,30 @@ def _suited(configs: list[KernelConfig], problem: Problem) -> list[KernelConfig]
     return [c for c in configs if min(enough, 8) <= c.tokens <= enough]
 
 
+def _ranked(
+    configs: list[KernelConfig], end: str, split: int, problem: Problem, device: Device, room: int
+) -> list[Product]:
+    """Those that need at most `room` bytes of shared memory, the best first."""
+    found = [Product.of(problem, _split(config, split), end) for config in _suited(configs, problem)]
+    fitting = [product for product in found if product.shared_bytes(problem) <= room]
+    fitting.sort(key=lambda product: _cost(product, problem, device))
+    return fitting or [Product.of(problem, _split(SMALLEST, split), end)]
+
+
 @functools.lru_cache(maxsize=1024)
 def _down(problem: Problem, split: int, wgmma: bool, shared_bytes: int) -> Product:
     """The same on every card, so that a config alone names its kernels."""
-    configs = _suited(COMBINED if problem.routed else [c for c in GROUPED if c.wgmma <= wgmma], problem)
-    end = "combined" if problem.routed else "rows"
-    found = [Product.of(problem, _split(config, split), end) for config in configs]
-    fitting = [product for product in found if product.shared_bytes(problem) <= shared_bytes]
-    return min(fitting or found, key=lambda product: _cost(product, problem, TYPICAL_DEVICES["sm_90a"]))
+    configs, end = (COMBINED, "combined") if problem.routed else (_grouped(wgmma), "rows")
+    return _ranked(configs, end, split, problem, TYPICAL_DEVICES["sm_90a"], shared_bytes)[0]
 
 
-def _first(problem: Problem, config: KernelConfig) -> Product:
-    return Product.of(problem, _split(config, 1), "gated" if problem.topk else "rows")
+def _first_end(problem: Problem) -> str:
+    return "gated" if problem.topk else "rows"
 
 
 def products(problem: Problem, config: KernelConfig) -> list[Product]:
     """A layer's two, or else the one. The second needs no more of the card than the first."""
-    first = _first(problem, config)
+    first = Product.of(problem, _split(config, 1), _first_end(problem))
     if problem.topk == 0:
         return [first]
     large = first.shared_bytes(problem) > _LEAST_SHARED_BYTES
@@ -114,14 +127,10 @@ def check(config: KernelConfig, problem: Problem, device: Device) -> None:
         raise ValueError(f"config needs {needed} bytes of shared memory, and there are {device.shared_bytes}")
 
 
-def _ranked(problem: Problem, device: Device) -> list[KernelConfig]:
-    """The legal tiles, for the first product."""
-    usable = [c for c in GROUPED if device.arch == "sm_90a" or not c.wgmma]
-    found = [_first(problem, config) for config in _suited(GATED if problem.routed else usable, problem)]
-    fitting = [product for product in found if product.shared_bytes(problem) <= device.shared_bytes]
-    if not fitting:
-        raise ValueError(f"{device.model} has too little shared memory for {problem}")
-    return [product.config for product in sorted(fitting, key=lambda each: _cost(each, problem, device))]
+def _first_tiles(problem: Problem, device: Device) -> list[KernelConfig]:
+    configs = GATED if problem.routed else _grouped(device.arch == "sm_90a")
+    ranked = _ranked(configs, _first_end(problem), 1, problem, device, device.shared_bytes)
+    return [product.config for product in ranked]
 
 
 def _splits(config: KernelConfig, problem: Problem, device: Device) -> list[KernelConfig]:
@@ -132,10 +141,10 @@ def _splits(config: KernelConfig, problem: Problem, device: Device) -> list[Kern
 
 
 def heuristic(problem: Problem, device: Device) -> KernelConfig:
-    config = _splits(_ranked(problem, device)[0], problem, device)[0]
+    config = _splits(_first_tiles(problem, device)[0], problem, device)[0]
     check(config, problem, device)
     return config
 
 
 def candidates(problem: Problem, device: Device) -> list[KernelConfig]:
-    return [config for tile in _ranked(problem, device) for config in _splits(tile, problem, device)]
+    return [config for tile in _first_tiles(problem, device) for config in _splits(tile, problem, device)]
