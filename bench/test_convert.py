@@ -20,3 +20,10 @@ def test_convert(recorder, shape, op):
     recorder.launches(
         "convert: bf16", f"{op} {shape}", case.launches(cycle), case.passes, lambda row: 1.3 * row["floor_us"]
     )
+
+
+# Each further tensor and launch is allowed another `x + x`.
+@pytest.mark.parametrize(("op", "allowance"), zip(OPS, (3, 5, 2), strict=True))
+def test_host(recorder, op, allowance):
+    case = OPS[op](4, 256)
+    recorder.host("convert: host time per call", op, *case.launches([case.arguments("cuda")]), allowance)

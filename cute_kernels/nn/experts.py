@@ -31,7 +31,8 @@ class _Product(PackedLayer):
 
     @property
     def weight(self) -> NVFP4Tensor:
-        return NVFP4Tensor(self._buffers[DATA], self._buffers[SCALES], self._buffers[GLOBAL_SCALE])
+        buffers = self._buffers
+        return NVFP4Tensor(buffers[DATA], buffers[SCALES], buffers[GLOBAL_SCALE])
 
     def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
         return grouped_linear(
@@ -95,14 +96,16 @@ class NVFP4Experts(nn.Module):
         return layer
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, first, second = autocast(hidden_states), self.gate_up, self.down
+        # Read as attributes, these would go through Module.__getattr__.
+        modules: dict[str, Any] = self._modules
+        x, first, second = autocast(hidden_states), modules["gate_up"], modules["down"]
         dtype, x = x.dtype, x.bfloat16() if x.dtype == torch.float32 else x
         plain = first.bias is None and second.bias is None and not wants_gradient(x, top_k_weights)
         if plain and isinstance(self.activation, str):
             result = moe_mlp(
                 x, first.weight, second.weight, top_k_index, top_k_weights, activation=self.activation
             )
-            return result.to(dtype)
+            return result if dtype is x.dtype else result.to(dtype)
         d = moe_dispatch(x, top_k_index, self.num_experts)
         rows = second(self._activated(first(d.rows, d.expert_offsets)).to(x.dtype), d.expert_offsets)
         return moe_combine(rows, d.slots, top_k_weights, out_dtype=dtype)

@@ -84,6 +84,8 @@ def _stored(global_scale: Tensor) -> Tensor:
 
 
 def autocast(x: Tensor) -> Tensor:
+    if not torch._C._is_any_autocast_enabled():
+        return x
     device = x.device.type
     return (
         x.to(torch.get_autocast_dtype(device))

@@ -21,21 +21,28 @@ def quantize(x: Tensor, *, global_scale: float | Tensor | None = None) -> NVFP4T
     `global_scale` is a positive number or an fp32 tensor; by default, each matrix's largest magnitude
     over 6 * 448. The result is data to store: it doesn't require grad, whatever `x` does.
     """
+    scale = _scale_tensor(x, global_scale)
+    packed = _quantize.shortcut((x, scale), None, None)
+    if packed is None:
+        _check_scaled(x, scale)
+        packed = _quantize_op(x.detach(), scale)
+    return NVFP4Tensor(packed[0], packed[1], scale)
+
+
+def _scale_tensor(x: Tensor, global_scale: float | Tensor | None) -> Tensor:
+    if isinstance(global_scale, Tensor):
+        return global_scale.detach()
+    found: Tensor | None = _global_scale.shortcut((x,), None, None) if global_scale is None else None
+    if found is not None:
+        return found
     _check_dense(x)
-    x = x.detach()
     if global_scale is None:
-        global_scale = _global_scale_op(x) if ops.needs_dispatcher(x) else _run_global_scale(x)
-    elif isinstance(global_scale, (float, int, numbers.Real)):
-        if not 2.0**-149 <= global_scale <= torch.finfo(torch.float32).max:
-            raise ValueError(f"global_scale must be positive and within fp32's range, got {global_scale}")
-        global_scale = torch.full((), global_scale, dtype=torch.float32, device=x.device)
-    else:
-        check_global_scale("global_scale", global_scale, x.shape[:-1])
-        check_one_device(x=x, global_scale=global_scale)
-        global_scale = global_scale.detach()
-    run = _quantize_op if ops.needs_dispatcher(x, global_scale) else _run_quantize
-    data, scales = run(x, global_scale)
-    return NVFP4Tensor(data, scales, global_scale)
+        return _global_scale_op(x.detach())
+    if not isinstance(global_scale, (float, int, numbers.Real)):
+        raise TypeError(f"global_scale must be a tensor or a number, got {type(global_scale).__name__}")
+    if not 2.0**-149 <= global_scale <= torch.finfo(torch.float32).max:
+        raise ValueError(f"global_scale must be positive and within fp32's range, got {global_scale}")
+    return torch.full((), global_scale, dtype=torch.float32, device=x.device)
 
 
 def dequantize(q: NVFP4Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -54,6 +61,12 @@ def _check_dense(x: Tensor) -> None:
     if x.dim() == 0:
         raise ValueError("x must have shape (..., K), got ()")
     check_k(x.shape[-1], "x of shape", x.shape)
+
+
+def _check_scaled(x: Tensor, global_scale: Tensor) -> None:
+    _check_dense(x)
+    check_global_scale("global_scale", global_scale, x.shape[:-1])
+    check_one_device(x=x, global_scale=global_scale)
 
 
 def _check_packed(data: Tensor, scales: Tensor, global_scale: Tensor, dtype: torch.dtype) -> None:
@@ -78,16 +91,19 @@ def _new_dense(data: Tensor, dtype: torch.dtype, device: Any = None) -> Tensor:
 
 
 def _prepare_global_scale(x: Tensor, *_: None) -> Prepared:
+    _check_dense(x)
     fill = (lambda x, out: out.fill_(1)) if is_void(x) else plan_global_scale(x)
     return Prepared.like(_new_global_scale(x, "meta"), fill)
 
 
 def _prepare_quantize(x: Tensor, global_scale: Tensor, *_: None) -> Prepared:
+    _check_scaled(x, global_scale)
     data, scales = _new_data(x, "meta"), _new_scales(x, "meta")
+    shape, dtype = tuple(scales.shape), scales.dtype
     convert = None if is_void(x) else plan_conversion("quantize", x, data, scales, global_scale)
 
     def fill(x: Tensor, global_scale: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
-        scales = _new_scales(x)
+        scales = x.new_empty(shape, dtype=dtype)
         if convert is not None:
             convert(x, data, scales, global_scale)
         return data, scales

@@ -83,6 +83,9 @@ def plan_conversion(
     geometry = _geometry(kernel, shape[2] // unit, *(each.layout for each in inputs))
     launch = Launcher(spec(kernel, PTX_TYPES[dense.dtype]), device, geometry)
 
+    if not any(each.copied for each in inputs):
+        return lambda *tensors: launch(*map(Tensor.data_ptr, tensors))
+
     def convert(*tensors: Tensor) -> None:
         if inputs[3].copied:
             tensors = (*tensors[:3], per_row(tensors[3]))
