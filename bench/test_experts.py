@@ -10,7 +10,7 @@ from cute_kernels.workloads.experts import LAYERS, MlpCase
 from .linear_peers import humming_layer
 
 # Kept out of every tuning table and of the sweeps behind the heuristic.
-UNTUNED_LAYERS = [(2048, 512, 10, 512, 512), (4096, 1408, 8, 32, 128)]
+UNTUNED_LAYERS = [(2048, 512, 10, 512, 512), (4096, 1408, 8, 32, 128), (2560, 1536, 6, 64, 64)]
 TRANSFORMERS = "transformers bf16"
 
 

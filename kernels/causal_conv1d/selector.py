@@ -29,18 +29,19 @@ def _unique(first: KernelConfig, others: list[KernelConfig]) -> list[KernelConfi
 
 
 def forward_heuristic(problem: Problem, device: Device) -> KernelConfig:
-    items, last = vector_items(problem.dtype), problem.layout == "last"
-    # Rows that aren't whole vectors share sectors between warps, which should write them together.
-    across = 4 if last and problem.vector < items else 1
+    items = vector_items(problem.dtype)
     if problem.varlen:
         # Each thread finds its tokens' sequences, which pays for more channels than elsewhere.
+        last = problem.layout == "last"
         channels = _channels(problem, items if last else 2 if problem.layout == "ragged" else 4)
         most = 16 if last and problem.width <= 4 and problem.silu else 12 if last else 8  # More would spill.
-        return KernelConfig(channels, 8, warps_across=across, prefetch=False, sm_warps=most)
-    if not last:
+        return KernelConfig(channels, 8, prefetch=False, sm_warps=most)
+    if problem.layout != "last":
         wide = problem.layout == "first" and problem.width <= 4
         return _tile(problem, device, KernelConfig(_channels(problem, 4 if wide else 2), items))
     channels = _channels(problem, items // 2, 16)
+    # Rows that aren't whole vectors share sectors between warps, which should write them together.
+    across = 1 if problem.vector == items else 4
     long = items == 8 and problem.tokens * problem.channels >= 2**15 * device.sm_count
     return _tile(problem, device, KernelConfig(channels, 16 if long else 8, warps_across=across))
 

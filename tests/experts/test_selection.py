@@ -24,6 +24,15 @@ def test_an_sm_can_take_its_share_of_the_blocks_and_no_more(device):
             assert blocks_by_shared_memory(shared_bytes, device.shared_bytes) == min(load, fitting) > 0
 
 
+def test_a_ranks_few_experts_are_not_expected_to_get_every_choice():
+    def tile_tokens(tokens, experts, topk):
+        problem = Problem(tokens, experts, 2048, 7168, "bf16", True, topk)
+        return selector.heuristic(problem, TYPICAL_DEVICES["sm_90a"]).tokens
+
+    # Each has 16 choices for an expert.
+    assert tile_tokens(64, 32, 8) < tile_tokens(64, 8, 2)
+
+
 def test_no_tokens_can_be_explained():
     assert ck.explain(ck.moe_mlp, *random_layer(0, 64, 32, 2, 3, "cpu"), arch="sm_90a").source == "heuristic"
 

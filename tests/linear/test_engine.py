@@ -155,6 +155,13 @@ def test_every_kind_of_config(config, k):
     assert_product(ck.linear(x, weight, bias, config=config), x, weight, bias)
 
 
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_layer_of_few_rows_reaches_most_sms(tokens):
+    x, weight = activations(tokens, 32768, device="cpu"), random_weight(256, 32768, "cpu")
+    config = ck.explain(ck.linear, x, weight, arch="sm_90a").config
+    assert 256 // config.rows * config.split_k >= 64
+
+
 @pytest.mark.gpu
 def test_chosen_config_reaches_the_launch(tmp_path):
     x, weight = activations(5, 256), random_weight(100, 256, "cuda")

@@ -45,7 +45,7 @@ def test_ragged_sizes(device, dtype, tokens, n, k):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 2, 8, 12, 32, 50, 64])
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1024, 28672), (18944, 1536)])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1024, 28672), (18944, 1536), (72, 20496)])
 def test_real_sizes(dtype, tokens, n, k):
     x, weight = torch.randn(tokens, k, device="cuda").to(dtype), random_weight(n, k, "cuda")
     assert_product(ck.linear(x, weight), x, weight)

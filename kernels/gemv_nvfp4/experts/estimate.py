@@ -13,35 +13,36 @@ from .grid import grid
 
 _COST = {
     # A scheduler's cycles for 1024 weights: decoding, then for each 8 tokens the products and their operands.
-    "decode": 58.8,
-    "product": 22.3,
-    "operands": 99.8,
-    "wgmma": 32.4,
-    "wgmma product": 5.54,
+    "decode": 55.4,
+    "product": 33,
+    "operands": 49.2,
+    "wgmma": 39.2,
+    "wgmma product": 10.6,
     # An SM's cycles for each stage, and for each warp's part in a tile's start and final sums.
-    "stage": 64.5,
-    "warp": 12.7,
-    "sums": 1.13,
+    "stage": 65.5,
+    "warp": 3.26,
+    "sums": 0.367,
     # Fractions: for too few warps to hide latencies, and for each block of an SM that combines.
-    "crowding": 0.0394,
-    "stalls": 0.611,
+    "crowding": 0.00808,
+    "stalls": 0.294,
     # A warp's time on its own, over its scheduler's.
-    "warp's pace": 4.88,
+    "warp's pace": 2.43,
     # Microseconds for each MB from memory, and more for reading 256 columns at a time, aligned or not.
-    "memory": 0.314,
-    "short reads": 0.019,
-    "split lines": 0.0875,
+    "memory": 0.35,
+    "short reads": 0.0474,
+    "split lines": 0.138,
     # Microseconds for each KiB that an SM reads or a warp copies, and for a round trip.
-    "SM": 0.0134,
-    "copy warp": 0.0298,
-    "round trip": 0.593,
+    "SM": 0.0167,
+    "copy warp": 0.0422,
+    "round trip": 0.519,
     # Microseconds that nothing hides.
-    "start": 4.06,
-    "first KiB": 0.00982,
-    "last stage": 0.865,
-    "cluster block": 0.0706,
-    "arranging": 0.643,
-    "arranged MB": 0.602,
+    "start": 3.2,
+    "first KiB": 0.00689,
+    "last stage": 1.17,
+    "turn": 0.122,
+    "cluster block": 0.113,
+    "arranging": 0.511,
+    "arranged MB": 0.594,
 }
 
 
@@ -89,7 +90,7 @@ def _microseconds(product: Product, problem: Problem, rows: float, device: Devic
         cost["round trip"] * turns * stages / (config.stages - 0.6),
     )
     fixed = cost["start"] + cost["first KiB"] * weight_kib + cost["last stage"] * stage / 1800
-    fixed += cost["cluster block"] * config.split_k
+    fixed += cost["cluster block"] * config.split_k + cost["turn"] * turns
     if config.wgmma:
         fixed += cost["arranging"] + cost["arranged MB"] * (tasks + problem.experts) * config.tokens * k / 5e5
     return fixed + soft_maximum(*limits) * (1 + cost["crowding"] * load * (product.end == "combined"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 from ....runtime.device import TYPICAL_DEVICES, Device, capability
 from ..linear import config as linear
@@ -25,17 +26,17 @@ def _shortlist(
 GATED = _shortlist(
     {
         (32, 1, 8, 4, 1024): {1: 3},
-        (32, 1, 4, 2, 1024): {4: 3, 8: 3, 16: 2},
-        (32, 1, 4, 1, 512): {4: 4, 8: 3},
+        (32, 1, 4, 2, 1024): {1: 3, 4: 3, 8: 3, 16: 2},
+        (32, 1, 4, 1, 512): {1: 4, 4: 4, 8: 3},
         (32, 2, 2, 2, 512): {8: 3, 16: 2},
-        (32, 2, 2, 1, 256): {1: 5, 4: 5},
+        (32, 2, 2, 1, 256): {4: 5},
         (32, 4, 2, 4, 256): {8: 3, 16: 3, 32: 3},
     }
 )
 COMBINED = _shortlist(
     {
         (32, 1, 4, 2, 1024): {1: 3, 4: 3, 8: 2, 16: 2},
-        (16, 1, 4, 1, 512): {4: 4, 8: 3},
+        (16, 1, 4, 1, 512): {1: 4, 4: 4, 8: 3},
         (32, 2, 2, 2, 512): {8: 3, 16: 2},
         (32, 2, 2, 2, 256): {1: 5, 4: 5, 8: 3, 16: 3},
         (32, 4, 1, 2, 256): {8: 3},
@@ -64,9 +65,13 @@ def _split(config: KernelConfig, split: int) -> KernelConfig:
 
 
 def _cost(product: Product, problem: Problem, device: Device) -> float:
-    """Under expert parallelism most ids are other ranks', which nothing tells. That counts for a part."""
-    time = microseconds([product], problem, device)
-    return time + 0.3 * microseconds([product], problem, device, share=0.25) if problem.routed else time
+    """Under expert parallelism most ids are other ranks', which nothing tells."""
+    time = functools.partial(microseconds, [product], problem, device)
+    if not problem.routed:
+        return time()
+    # Few whole layers have under topk**2 experts, so those are probably one rank's.
+    chance = 0.9 if problem.experts < problem.topk**2 else 0.1
+    return (1 - chance) * math.log(time()) + chance * math.log(time(share=0.25))
 
 
 def _grouped(wgmma: bool) -> list[KernelConfig]:

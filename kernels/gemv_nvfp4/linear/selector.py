@@ -32,6 +32,8 @@ _WGMMA = [
     *[(16, 4, 2, 2, 256), (16, 4, 4, 4, 512), (16, 8, 1, 2, 256), (16, 8, 2, 4, 256), (16, 12, 1, 4, 256)],
     *[(16, 16, 1, 4, 256), (32, 4, 2, 4, 256), (32, 8, 1, 4, 256)],
 ]
+# As in SHORTLISTS. A layer with few rows, such as a router, reaches most SMs only by sharing out K.
+_THIN = {((16, 1, 8, 2, 1024), 3, split, False): 1.05 for split in (4, 8)}
 
 
 @functools.cache
@@ -67,9 +69,10 @@ def _usual_configs(tokens: int, device: Device) -> dict[KernelConfig, float]:
     if device.arch != "sm_90a":
         small = [c for c in _all_configs(tokens, device) if c.rows in (16, 32, 64) and c.threads <= 384]
         return {config: 1.0 for config in small if config.stages <= 4 and config.split_k <= 2}
+    listed = SHORTLISTS[1 if tokens <= 8 else tokens] | (_THIN if tokens <= 16 else {})
     return {
         _fitting(KernelConfig(tokens, *tile, stages, split, wgmma=wgmma), device): factor
-        for (tile, stages, split, wgmma), factor in SHORTLISTS[1 if tokens <= 8 else tokens].items()
+        for (tile, stages, split, wgmma), factor in listed.items()
     }
 
 
