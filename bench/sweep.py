@@ -19,6 +19,7 @@ from cute_kernels.kernels.floor.launch import floor_us
 from cute_kernels.runtime.timing import Launch, graph_us
 from cute_kernels.workloads import Case
 from cute_kernels.workloads.base import check_result
+from cute_kernels.workloads.conv1d import BackwardCase
 
 from .report import Row
 from .shapes import MAKERS, products, random_cases
@@ -85,7 +86,8 @@ def measure(op: str, case: Case, compiles: bool) -> Row:
     }
     if op in _MODULES:
         row["module"] = _wall_us(_MODULES[op](*cycle[0]), us)
-    if compiles:
+    # Users reach backward only through autograd, so there is no call of it to compile.
+    if compiles and not isinstance(case, BackwardCase):
         torch.compiler.reset()
         row["compiled"] = _wall_us(functools.partial(torch.compile(case.run, fullgraph=True), cycle[0]), us)
     return row
