@@ -156,7 +156,7 @@ def test_every_kind_of_config(config, k):
 
 
 @pytest.mark.parametrize("tokens", [1, 16])
-def test_a_layer_of_few_rows_reaches_most_sms(tokens):
+def test_a_layer_of_few_rows_still_makes_many_blocks(tokens):
     x, weight = activations(tokens, 32768, device="cpu"), random_weight(256, 32768, "cpu")
     config = ck.explain(ck.linear, x, weight, arch="sm_90a").config
     assert 256 // config.rows * config.split_k >= 64
